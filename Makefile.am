@@ -55,6 +55,12 @@ include tests/faults/Makefile.inc
 include tests/steps/Makefile.inc
 include tests/sequences/Makefile.inc
 include tests/attention/Makefile.inc
+include tests/adapter/Makefile.inc
+include tests/lora/Makefile.inc
+include tests/apply/Makefile.inc
+include lib/adapter/Makefile.inc
 include lib/attention/Makefile.inc
+include lib/lora/Makefile.inc
+include lib/device/lora/Makefile.inc
 include lib/group/Makefile.inc
 include lib/report/Makefile.inc

@@ -113,11 +113,12 @@ const char *kv_status_name(kv_status status)
 {
 #define NAME(constant) [constant] = #constant
     static const char *const names[] = {
-        NAME(KV_OK),       NAME(KV_INVALID),     NAME(KV_NOT_FOUND),   NAME(KV_EXISTS),
-        NAME(KV_MISMATCH), NAME(KV_LOSSY),       NAME(KV_EXPIRED),     NAME(KV_DAMAGED),
-        NAME(KV_DENIED),   NAME(KV_UNSUPPORTED), NAME(KV_TOO_LARGE),   NAME(KV_NO_MEMORY),
-        NAME(KV_SYSTEM),   NAME(KV_CANCELLED),   NAME(KV_FULL),        NAME(KV_BUSY),
-        NAME(KV_TIMEOUT),  NAME(KV_PEER_LOST),   NAME(KV_DEVICE_LOST),
+        NAME(KV_OK),          NAME(KV_INVALID),     NAME(KV_NOT_FOUND),  NAME(KV_EXISTS),
+        NAME(KV_MISMATCH),    NAME(KV_LOSSY),       NAME(KV_EXPIRED),    NAME(KV_DAMAGED),
+        NAME(KV_DENIED),      NAME(KV_UNSUPPORTED), NAME(KV_TOO_LARGE),  NAME(KV_NO_MEMORY),
+        NAME(KV_SYSTEM),      NAME(KV_CANCELLED),   NAME(KV_NOT_CACHED), NAME(KV_DISABLED),
+        NAME(KV_FULL),        NAME(KV_BUSY),        NAME(KV_TIMEOUT),    NAME(KV_PEER_LOST),
+        NAME(KV_DEVICE_LOST),
     };
 #undef NAME
     return (size_t)status < sizeof names / sizeof *names && names[status] ? names[status] : "KV_UNKNOWN";

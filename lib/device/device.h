@@ -47,6 +47,7 @@ struct kv_fence;
 struct kv_attention_job;
 struct kv_attention_kernels;
 struct kv_merge_job;
+struct kv_lora_job;
 
 struct kv_device_ops {
     const char *name;
@@ -86,6 +87,11 @@ struct kv_device_ops {
     /* The bytes that `attend` needs. They do not depend on the pass, so a graph needs no more than its trial.
      */
     uint64_t (*attention_scratch)(struct kv_device *device, const struct kv_attention_job *job);
+
+    /* Applies adapters, on the caller's stream too; and the bytes that this needs for so many rows, each head
+     * of y counting as one. */
+    kv_status (*adapt)(struct kv_device *device, void *stream, const struct kv_lora_job *job);
+    uint64_t (*adapt_scratch)(struct kv_device *device, uint64_t rows, uint32_t max_rank);
 
     /* The rest is NULL for the host. */
 

@@ -9,6 +9,7 @@
 #ifndef KV_KV_H
 #define KV_KV_H
 
+#include <kv/adapter.h>
 #include <kv/attention.h>
 #include <kv/client.h>
 #include <kv/descriptor.h>
@@ -16,6 +17,7 @@
 #include <kv/group.h>
 #include <kv/layers.h>
 #include <kv/layout.h>
+#include <kv/lora.h>
 #include <kv/plan.h>
 #include <kv/pool.h>
 #include <kv/report.h>

@@ -25,6 +25,8 @@ typedef enum kv_status {
     KV_NO_MEMORY = 19,
     KV_SYSTEM = 20, /* any other failure of the operating system */
     KV_CANCELLED = 21,
+    KV_NOT_CACHED = 22, /* the task's adapter is not in the cache, and no weights came with the request */
+    KV_DISABLED = 23,   /* the pool has no adapter cache */
 
     KV_FULL = 100, /* too few free pages at the moment */
     KV_BUSY = 101, /* another transfer is using the ticket or the id */

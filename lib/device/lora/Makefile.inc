@@ -1,0 +1,2 @@
+libkv_internal_la_SOURCES += \
+	kernels/lora.h
