@@ -120,16 +120,23 @@ tests_on_stand_in = --on-gpu tests/fake-gpu/run \
 endif
 
 # The tools are tested as installed, under the build folder.
-.PHONY: bundle stage
+.PHONY: build-tests bundle run-tests stage
 stage: all-am
 	$(AM_V_at)$(MAKE) -s install DESTDIR=$(abs_builddir)/staged >/dev/null 2>&1
 
-check-local: $(check_PROGRAMS) $(check_DATA) stage
+suites = $(call built,$(host_programs) $(device_programs)) $(call bats_files,$(host_scripts) $(device_scripts)) \
+	$(tests_on_stand_in)
+unselected = $(filter-out $(shell $(srcdir)/tests/run --list $(suites)),$(suites))
+
+# Unlike `check`, these leave out the programs that KV_TEST_ONLY does not select.
+build-tests: $(filter-out $(unselected),$(check_PROGRAMS)) $(check_DATA) stage
+
+check-local: run-tests
+run-tests: build-tests
 	$(AM_V_at)KV_TEST_PREFIX=$(abs_builddir)/staged$(prefix) KV_TEST_UCX=$(have_ucx) KV_TEST_NCCL=$(have_nccl) \
 		KV_TEST_FAULTS=$(abs_builddir)/tests/faults KV_TEST_PTXAS=$(wildcard $(abs_builddir)/kernels/cuda) \
 		PATH=$(abs_builddir)/staged$(bindir):$$PATH LD_LIBRARY_PATH=$(abs_builddir)/staged$(libdir) \
-		$(srcdir)/tests/run $(call built,$(host_programs) $(device_programs)) \
-		$(call bats_files,$(host_scripts) $(device_scripts)) $(tests_on_stand_in)
+		$(srcdir)/tests/run $(suites)
 
 bundle: $(call built,$(gpu_programs) $(device_programs)) stage
 	@test -n "$(call built,$(gpu_programs))" || { echo "a bundle needs a build with CUDA and cmocka" >&2; exit 1; }

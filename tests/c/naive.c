@@ -130,10 +130,7 @@ void naive_create(struct naive_pool *pool, uint32_t copies)
                                    rank,           PICK(1, 1, 3), PICK(0, UINT32_MAX)};
         assert_ok(kv_pool_create(pool->layout, &options, &pool->ranks[rank]));
         kv_pool *created = pool->ranks[rank];
-        kv_memory_info memory = memory_of(created);
-        char *poison = memset(zeroed(memory.bytes), POISON, memory.bytes);
-        write_memory(created, memory.base, poison, memory.bytes);
-        free(poison);
+        fill_memory(created, POISON);
         for (uint32_t group = 0; group < KV_MAX_GROUPS; group++)
             shuffle_free_pages(&created->pages[group]);
     }
@@ -349,11 +346,9 @@ void naive_store(const struct naive_pool *pool, const char *id)
 {
     for (uint32_t rank = 0; rank < pool->rank_count; rank++) {
         assert_ok(kv_seq_create(pool->ranks[rank], id, pool->model->tokens, NULL));
-        kv_memory_info memory = memory_of(pool->ranks[rank]);
-        char *bytes = copy_of_memory(pool->ranks[rank]);
+        char *bytes = open_memory(pool->ranks[rank]);
         store_rank(pool, rank, id, bytes);
-        write_memory(pool->ranks[rank], memory.base, bytes, memory.bytes);
-        free(bytes);
+        close_memory(pool->ranks[rank], bytes, true);
     }
 }
 
@@ -426,13 +421,15 @@ uint64_t naive_check(const struct naive_pool *pool, const char *id, bool alone)
 {
     uint64_t bytes = 0;
     for (uint32_t rank = 0; rank < pool->rank_count; rank++) {
-        size_t size = memory_of(pool->ranks[rank]).bytes;
-        char *found = copy_of_memory(pool->ranks[rank]);
+        const kv_pool *held = pool->ranks[rank];
+        size_t size = memory_of(held).bytes;
+        /* The pages of other sequences may change meanwhile. */
+        char *found = alone ? open_memory(held) : copy_of_memory(held);
         char *expected = alone ? memset(zeroed(size), POISON, size) : memcpy(zeroed(size), found, size);
         bytes += store_rank(pool, rank, id, expected);
         bool same = memcmp(expected, found, size) == 0;
         free(expected);
-        free(found);
+        close_memory(held, found, false);
         if (!same)
             fail_msg("rank %u holds wrong bytes of %u tokens in %s", rank, pool->model->tokens, pool->text);
     }

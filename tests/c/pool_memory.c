@@ -91,3 +91,25 @@ char *copy_of_memory(const kv_pool *pool)
     read_memory(pool, bytes, memory.base, memory.bytes);
     return bytes;
 }
+
+char *open_memory(const kv_pool *pool)
+{
+    return pool->device.gpu ? copy_of_memory(pool) : memory_of(pool).base;
+}
+
+void close_memory(const kv_pool *pool, char *bytes, bool changed)
+{
+    kv_memory_info memory = memory_of(pool);
+    if (!pool->device.gpu && bytes == memory.base)
+        return;
+    if (changed)
+        write_memory(pool, memory.base, bytes, memory.bytes);
+    free(bytes);
+}
+
+void fill_memory(const kv_pool *pool, int byte)
+{
+    kv_memory_info memory = memory_of(pool);
+    char *bytes = pool->device.gpu ? zeroed(memory.bytes) : memory.base;
+    close_memory(pool, memset(bytes, byte, memory.bytes), true);
+}

@@ -26,4 +26,12 @@ void return_memory(kv_pool *pool, char *memory);
 /* All of the pool's memory, to be freed. */
 char *copy_of_memory(const kv_pool *pool);
 
+/* All of the pool's memory too, but copied only from a GPU. */
+char *open_memory(const kv_pool *pool);
+
+/* Ends the use of either, and puts a copy back if it has `changed`. */
+void close_memory(const kv_pool *pool, char *bytes, bool changed);
+
+void fill_memory(const kv_pool *pool, int byte);
+
 #endif
