@@ -27,12 +27,19 @@ libkv_internal_la_SOURCES += lib/group/agent_absent.c
 endif
 
 
-host_programs += tests/c/agent tests/c/group
+host_programs += tests/c/agent tests/group/group
 
 if HAVE_CMOCKA
 tests_c_agent_CPPFLAGS = $(TEST_CPPFLAGS)
 tests_c_agent_LDADD = $(TEST_LIBS)
 
-tests_c_group_CPPFLAGS = $(TEST_CPPFLAGS)
-tests_c_group_LDADD = $(TEST_LIBS)
+tests_group_group_CPPFLAGS = $(TEST_CPPFLAGS)
+tests_group_group_LDADD = $(TEST_LIBS)
+tests_group_group_SOURCES = \
+	tests/group/calls.c \
+	tests/group/failures.c \
+	tests/group/group.c \
+	tests/group/job.c \
+	tests/group/job.h \
+	tests/group/launchers.c
 endif
