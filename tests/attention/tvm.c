@@ -190,62 +190,33 @@ static struct model *model_for(const json_t *config, uint32_t query_heads)
                         .tokens = MOST_TOKENS, .checked_products = CHECKED_PRODUCTS});
 }
 
-static void run_variant(const json_t *root, const json_t *test, json_t *variant, uint32_t query_heads)
+static void play(const struct scenario *scenario, void *context)
 {
-    const json_t *ops = json_object_get(test, "ops");
-    json_t *config = config_of(root, test, variant);
-    struct run sender = {config, model_for(config, query_heads)};
-    struct run receiver = {
-        config, json_object_get(json_array_get(ops, 0), "on") ? model_for(config, query_heads) : NULL};
-    for (size_t i = 0; i < json_array_size(ops); i++) {
-        const json_t *op = json_array_get(ops, i);
-        run_op(receiver.model && says(json_object_get(op, "on"), "receiver") ? &receiver : &sender, op);
+    const json_t *config = scenario->config;
+    const uint32_t *query_heads = context;
+    seed_case((unsigned)(scenario->test << 8 | scenario->variant));
+    choose_kernels((unsigned)(scenario->test + scenario->variant));
+    struct run sender = {config, model_for(config, *query_heads)};
+    struct run receiver = {config, scenario->has_receiver ? model_for(config, *query_heads) : NULL};
+    for (size_t i = 0; i < json_array_size(scenario->ops); i++) {
+        const json_t *op = json_array_get(scenario->ops, i);
+        run_op(receiver.model && is_for_receiver(op) ? &receiver : &sender, op);
     }
     if (receiver.model)
         model_destroy(receiver.model);
     model_destroy(sender.model);
-    json_decref(config);
 }
 
-static struct {
-    const char *test;
-    size_t variant;
-} unfinished;
-
-static int name_failed_test(void **state)
+static size_t in_turn(size_t test)
 {
-    (void)state;
-    if (unfinished.test)
-        print_message("# variant %zu of %s\n", unfinished.variant, unfinished.test);
-    return 0;
+    return test + test / 8 * 3;
 }
 
 /* Where time is short, the tests take the variants in turn. */
 static void run_tests_of(const char *config, uint32_t query_heads)
 {
     bool takes_turns = tests_run_on_gpu() || getenv("KV_TEST_BRIEF");
-    unfinished.test = NULL;
-    json_t *root = load_scenarios();
-    const json_t *tests = json_object_get(root, "tests");
-    unsigned count = 0;
-    for (size_t i = 0; i < json_array_size(tests); i++) {
-        const json_t *test = json_array_get(tests, i);
-        const json_t *variants = json_object_get(test, "variants");
-        for (size_t variant = 0; variant < json_array_size(variants); variant++) {
-            if (!says(json_object_get(test, "config"), config) ||
-                (takes_turns && variant != (i + i / 8 * 3) % json_array_size(variants)))
-                continue;
-            unfinished.test = text_of(json_object_get(test, "name"));
-            unfinished.variant = variant;
-            seed_case((unsigned)(i << 8 | variant));
-            choose_kernels((unsigned)(i + variant));
-            run_variant(root, test, json_array_get(variants, variant), query_heads);
-            count++;
-        }
-    }
-    unfinished.test = NULL;
-    json_decref(root);
-    assert_true(count > 0);
+    play_scenarios(config, (struct scenario_player){takes_turns ? in_turn : NULL, play, &query_heads});
 }
 
 static void tests_of_mha_cpu(void **state)
@@ -275,10 +246,10 @@ static void tests_of_prefill_kernel(void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test_teardown(tests_of_mha_cpu, name_failed_test),
-        cmocka_unit_test_teardown(tests_of_mha_gpu, name_failed_test),
-        cmocka_unit_test_teardown(tests_of_mla, name_failed_test),
-        cmocka_unit_test_teardown(tests_of_prefill_kernel, name_failed_test),
+        cmocka_unit_test_teardown(tests_of_mha_cpu, name_failed_scenario),
+        cmocka_unit_test_teardown(tests_of_mha_gpu, name_failed_scenario),
+        cmocka_unit_test_teardown(tests_of_mla, name_failed_scenario),
+        cmocka_unit_test_teardown(tests_of_prefill_kernel, name_failed_scenario),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

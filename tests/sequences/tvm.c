@@ -207,44 +207,35 @@ static void side_destroy(struct side *side)
     free(side);
 }
 
-static void run_variant(const json_t *root, const json_t *test, json_t *variant)
+static void play(const struct scenario *scenario, void *context)
 {
-    const json_t *ops = json_object_get(test, "ops");
-    json_t *config = config_of(root, test, variant);
-    struct side *side = side_create(config);
-    side->receiver = json_object_get(json_array_get(ops, 0), "on") ? side_create(config) : NULL;
-    for (size_t i = 0; i < json_array_size(ops); i++) {
-        const json_t *op = json_array_get(ops, i);
-        run_op(side->receiver && says(json_object_get(op, "on"), "receiver") ? side->receiver : side, op);
+    (void)context;
+    seed_case((unsigned)scenario->test);
+    struct side *side = side_create(scenario->config);
+    side->receiver = scenario->has_receiver ? side_create(scenario->config) : NULL;
+    for (size_t i = 0; i < json_array_size(scenario->ops); i++) {
+        const json_t *op = json_array_get(scenario->ops, i);
+        run_op(side->receiver && is_for_receiver(op) ? side->receiver : side, op);
     }
     side_destroy(side->receiver);
     side_destroy(side);
-    json_decref(config);
 }
 
 /* The variants differ in RoPE, which stores nothing else, and in sizes and dtypes, which the tests take in
  * turn. */
+static size_t in_turn(size_t test)
+{
+    return test;
+}
+
 static void run_tests_of(void **state)
 {
-    json_t *root = load_scenarios();
-    const json_t *tests = json_object_get(root, "tests");
-    unsigned count = 0;
-    for (size_t i = 0; i < json_array_size(tests); i++) {
-        const json_t *test = json_array_get(tests, i);
-        const json_t *variants = json_object_get(test, "variants");
-        if (!says(json_object_get(test, "config"), *state))
-            continue;
-        seed_case((unsigned)i);
-        run_variant(root, test, json_array_get(variants, i % json_array_size(variants)));
-        count++;
-    }
-    json_decref(root);
-    assert_true(count > 0);
+    play_scenarios(*state, (struct scenario_player){in_turn, play, NULL});
 }
 
 #define WITH_CONFIG(name) \
     { \
-        "tests_of_" #name, run_tests_of, NULL, NULL, (char[]) \
+        "tests_of_" #name, run_tests_of, NULL, name_failed_scenario, (char[]) \
         { \
 #name \
         } \
