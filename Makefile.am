@@ -33,6 +33,7 @@ dist_man_MANS = \
 	man/kv-recv.1 \
 	man/kv-send.1 \
 	man/kv-serve.1 \
+	man/lora-load.1 \
 	man/libkv.3 \
 	man/kv-attention.3 \
 	man/kv-sequences.3 \

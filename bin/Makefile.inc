@@ -20,15 +20,19 @@ libkv_tools_la_SOURCES = \
 	bin/common/table.c \
 	bin/common/table.h \
 	bin/common/table_layout.c \
+	bin/common/table_lora.c \
+	bin/common/trees.c \
+	bin/common/trees.h \
 	bin/common/values.c
 
-bin_PROGRAMS = bin/kv-serve bin/kv-send bin/kv-recv bin/kv-inspect bin/kv-ctl bin/kv-bench
+bin_PROGRAMS = bin/kv-serve bin/kv-send bin/kv-recv bin/kv-inspect bin/kv-ctl bin/kv-bench bin/lora-load
 
 bin_kv_serve_SOURCES = \
 	bin/kv-serve.c \
 	bin/serve/launched.c \
 	bin/serve/local.c \
 	bin/serve/log.c \
+	bin/serve/lora.c \
 	bin/serve/rank.c \
 	bin/serve/serve.h
 bin_kv_serve_CPPFLAGS = $(TOOL_CPPFLAGS)
@@ -54,6 +58,11 @@ bin_kv_ctl_SOURCES = bin/kv-ctl.c
 bin_kv_ctl_CPPFLAGS = $(TOOL_CPPFLAGS)
 bin_kv_ctl_LDADD = $(TOOL_LIBS)
 bin_kv_ctl_LDFLAGS = $(TOOL_RPATH)
+
+bin_lora_load_SOURCES = bin/lora-load.c bin/lora/sources.c bin/lora/sources.h
+bin_lora_load_CPPFLAGS = $(TOOL_CPPFLAGS)
+bin_lora_load_LDADD = $(TOOL_LIBS)
+bin_lora_load_LDFLAGS = $(TOOL_RPATH)
 
 # The baselines load UCX and the CUDA driver as the library does.
 bin_kv_bench_CPPFLAGS = $(TOOL_CPPFLAGS) -I$(srcdir)/lib

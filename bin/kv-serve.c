@@ -44,10 +44,10 @@ static const struct flag flags[] = {
 
 static const struct tool tool = {
     "kv-serve",
-    "Usage: kv-serve --name N LAYOUT [--tokens N | --size BYTES] [--listen HOST:PORT] [--daemon]\n"
+    "Usage: kv-serve --name N LAYOUT [--tokens N | --size BYTES] [--lora-size BYTES] [--listen HOST:PORT] [--daemon]\n"
     "Hold a paged KV cache pool, one process for each rank (8192 tokens unless told otherwise).\n"
     "Under mpirun, srun or torchrun, or with --rank, each process is one rank.\n",
-    {flags, log_flags, capacity_flags, layout_flags},
+    {flags, log_flags, capacity_flags, layout_flags, lora_size_flags, lora_model_flags},
 };
 
 static bool is_loopback(const char *address)
@@ -111,6 +111,7 @@ int main(int argc, char **argv)
     if (is_loopback(self.server_options.listen))
         keep_nccl_on_loopback();
     self.layout = layout_from_flags();
+    plan_lora_cache();
 
     bool is_one_rank = is_one_of_a_job();
     if (!is_one_rank) {

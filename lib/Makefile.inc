@@ -160,7 +160,11 @@ libkv_internal_la_SOURCES = \
 	lib/service/client.h \
 	lib/service/client_export.c \
 	lib/service/client_import.c \
+	lib/service/client_lora.c \
+	lib/service/client_lora_export.c \
+	lib/service/client_lora_load.c \
 	lib/service/client_offer.c \
+	lib/service/client_open.c \
 	lib/service/client_receive.c \
 	lib/service/addresses.c \
 	lib/service/collectives.c \
@@ -234,6 +238,12 @@ libkv_internal_la_SOURCES = \
 	lib/transfer/sender.c \
 	lib/transfer/tally.c \
 	lib/transfer/tally.h \
+	lib/transfer/task_admin.c \
+	lib/transfer/task_data.c \
+	lib/transfer/task_load.c \
+	lib/transfer/task_member.c \
+	lib/transfer/task_sum.c \
+	lib/transfer/tasks.h \
 	lib/transfer/watch.c \
 	lib/transfer/watch.h \
 	lib/transfer/ticket.c \

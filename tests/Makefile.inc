@@ -3,7 +3,7 @@ host_programs = tests/c/adapters tests/c/descriptors tests/c/kernels
 host_scripts = bench capacity hosts inspect models operations partition sequences-files soak steps trtllm usage wire
 device_programs = tests/c/layers tests/c/leases tests/c/moves tests/c/planner tests/c/pool tests/c/sharing \
 	tests/c/staging tests/c/transceiver tests/c/transfers
-device_scripts = faults files sequences serve transfer
+device_scripts = faults files lora sequences serve transfer
 gpu_programs = tests/gpu/attention_kernels tests/gpu/attention_streams tests/gpu/failures tests/gpu/kernels \
 	tests/gpu/streams tests/gpu/transports
 gpu_scripts = gpu system

@@ -9,8 +9,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
-#define MAX_FLAGS 64
+#define MAX_FLAGS 96
 #define FIRST_LONG_ONLY 256
 #define HELP_COLUMN 30
 
@@ -29,6 +30,28 @@ kv_client *open_pool(const char *pool)
 {
     kv_client *client = NULL;
     exit_on_failure(kv_client_open(pool, &client_options, &client));
+    return client;
+}
+
+kv_status open_unless_file(const char *name, kv_client **client)
+{
+    *client = NULL;
+    bool is_file = strcmp(name, "-") == 0 || access(name, F_OK) == 0;
+    if (strchr(name, '/') || (is_file && strchr(name, ':')))
+        return KV_OK;
+    kv_status status = kv_client_open(name, &client_options, client);
+    return is_file && (status == KV_NOT_FOUND || status == KV_INVALID) ? KV_OK : status;
+}
+
+kv_client *pool_unless_file(const char *name)
+{
+    kv_client *client;
+    kv_status status = open_unless_file(name, &client);
+    if (status == KV_NOT_FOUND && !strchr(name, ':')) {
+        complain("'%s' is neither a running pool nor a file", name);
+        exit(EXIT_CANNOT);
+    }
+    exit_on_failure(status);
     return client;
 }
 
@@ -81,12 +104,17 @@ void usage_error(const char *format, ...)
     exit(EXIT_USAGE);
 }
 
+int exit_code_of(kv_status failure)
+{
+    return failure == KV_INVALID ? EXIT_USAGE : kv_status_is_temporary(failure) ? EXIT_TRY_AGAIN : EXIT_CANNOT;
+}
+
 int report(kv_status status)
 {
     if (!status)
         return EXIT_SUCCESS;
     complain("%s", kv_last_error());
-    return status == KV_INVALID ? EXIT_USAGE : kv_status_is_temporary(status) ? EXIT_TRY_AGAIN : EXIT_CANNOT;
+    return exit_code_of(status);
 }
 
 void exit_on_failure(kv_status status)

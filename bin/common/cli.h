@@ -29,8 +29,9 @@ flag_parser parse_tokens;   /* uint64_t, at least 1 */
 flag_parser parse_bytes;    /* uint64_t, with an optional unit */
 flag_parser parse_seconds;  /* double */
 flag_parser parse_numbers;  /* kv_numbers */
+flag_parser parse_tier;     /* kv_tier_size: bytes, a percentage, or module-layers */
 
-#define MAX_FLAG_TABLES 4
+#define MAX_FLAG_TABLES 6
 
 struct tool {
     const char *name;
@@ -51,6 +52,12 @@ extern const struct flag client_flags[];
 extern kv_client_options client_options;
 kv_client *open_pool(const char *pool);
 
+/* A running pool wins over a file of the same name. *client is NULL for a file. */
+kv_status open_unless_file(const char *name, kv_client **client);
+
+/* The same, but it exits on a failure. */
+kv_client *pool_unless_file(const char *name);
+
 /* Acts on each descriptor as it arrives, also after one has failed, and returns the worst exit code. Input
  * without any is a failure, or a tool before this one could fail unnoticed in a shell without pipefail. */
 int for_each_descriptor(int fd, const char *name, const char *expected,
@@ -58,6 +65,8 @@ int for_each_descriptor(int fd, const char *name, const char *expected,
 
 void complain(const char *format, ...) __attribute__((format(printf, 1, 2)));
 noreturn void usage_error(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+int exit_code_of(kv_status failure);
 
 /* Prints the library's sentence after a failure, and returns the exit code for the status. */
 int report(kv_status status);

@@ -5,6 +5,7 @@
 
 kv_layout_options layout_options = {.size = sizeof layout_options};
 kv_capacity capacity = {.size = sizeof capacity};
+static kv_lora_model_options lora_options = {.size = sizeof lora_options};
 static const char *layout_file;
 
 static void parse_dtype(const char *name, const char *text, void *target)
@@ -13,7 +14,7 @@ static void parse_dtype(const char *name, const char *text, void *target)
         usage_error("--%s: %s", name, kv_last_error());
 }
 
-static void parse_state_dtype(const char *name, const char *text, void *target)
+static void parse_wide_dtype(const char *name, const char *text, void *target)
 {
     kv_dtype dtype;
     parse_dtype(name, text, &dtype);
@@ -57,7 +58,7 @@ const struct flag layout_flags[] = {
     {"dp-rank", "N", "the group that holds a sequence by default (0)", parse_numbers, INTO(dp_rank)},
     {"block", "N", "tokens in a block (32)", parse_positive, INTO(tokens_per_block)},
     {"dtype", "T", "f32, f16, bf16, fp8_e4m3, fp8_e5m2 or int8 (the model's)", parse_dtype, INTO(dtype)},
-    {"state-dtype", "T", "of recurrent states: f32, f16 or bf16 (as the model keeps them)", parse_state_dtype,
+    {"state-dtype", "T", "of recurrent states: f32, f16 or bf16 (as the model keeps them)", parse_wide_dtype,
      INTO(state_dtype)},
     {"order", "O", "a permutation of blkhn; trtllm, tvm, sglang, vllm, vllm-hnd", parse_text, INTO(order)},
     {"block-reuse", NULL, "set block_reuse in the descriptor", parse_switch, INTO(block_reuse)},
@@ -83,6 +84,28 @@ const struct flag capacity_flags[] = {
      &capacity.staging_tokens, 0},
     {0},
 };
+
+const struct flag lora_model_flags[] = {
+    {"lora-modules", "LIST", "allow only these, such as attn_q,attn_v (all)", parse_text, &lora_options.modules, 0},
+    {"lora-max-rank", "N", "the highest rank of an adapter (64)", parse_tokens, &lora_options.max_rank, 0},
+    {"lora-optimal-rank", "N", "a page has room for an adapter of this rank (8)", parse_tokens,
+     &lora_options.optimal_rank, 0},
+    {"lora-dtype", "T", "of the pages: f32, f16 or bf16 (as --dtype)", parse_wide_dtype, &lora_options.dtype, 0},
+    {0},
+};
+
+bool lora_model_flags_given(void)
+{
+    return lora_options.modules || lora_options.max_rank || lora_options.optimal_rank || lora_options.dtype;
+}
+
+kv_lora_model *lora_model_from_flags(const kv_layout *layout)
+{
+    kv_lora_model *model = NULL;
+    lora_options.model = layout_options.model;
+    exit_on_failure(kv_lora_model_create(layout, &lora_options, &model));
+    return model;
+}
 
 bool layout_flags_given(void)
 {

@@ -11,6 +11,11 @@ extern kv_layout_options layout_options;
 extern const struct flag capacity_flags[];
 extern kv_capacity capacity;
 
+/* What adapters may be like. The model needs --model. */
+extern const struct flag lora_model_flags[];
+bool lora_model_flags_given(void);
+kv_lora_model *lora_model_from_flags(const kv_layout *layout);
+
 bool layout_flags_given(void);
 bool layout_flags_name_a_model(void);
 bool capacity_given(void);

@@ -10,16 +10,26 @@
 
 static bool is_drawn;
 
+static void draw_bar(double fraction, const char *done, const char *all, const char *unit)
+{
+    char bar[BAR_WIDTH + 1] = "";
+    for (int i = 0; i < BAR_WIDTH; i++)
+        bar[i] = fraction * BAR_WIDTH >= i + 1 ? '#' : '.';
+    fprintf(stderr, "\r[%s] %3d%%  %s of %s%s\033[K", bar, (int)(100 * fraction), done, all, unit);
+    is_drawn = true;
+}
+
 static void draw(void *unused, uint64_t done, uint64_t bytes)
 {
     (void)unused;
-    char bar[BAR_WIDTH + 1] = "";
-    double fraction = bytes ? (double)done / (double)bytes : 1;
-    for (int i = 0; i < BAR_WIDTH; i++)
-        bar[i] = fraction * BAR_WIDTH >= i + 1 ? '#' : '.';
-    fprintf(stderr, "\r[%s] %3d%%  %s of %s\033[K", bar, (int)(100 * fraction), size_cell((double)done).text,
-            size_cell((double)bytes).text);
-    is_drawn = true;
+    draw_bar(bytes ? (double)done / (double)bytes : 1, size_cell((double)done).text,
+             size_cell((double)bytes).text, "");
+}
+
+void show_count_on_a_terminal(size_t done, size_t count, const char *unit)
+{
+    if (isatty(STDERR_FILENO))
+        draw_bar((double)done / (double)count, count_cell((double)done).text, count_cell((double)count).text, unit);
 }
 
 void show_progress_on_a_terminal(void)

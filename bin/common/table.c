@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #define LABEL_WIDTH 12
+#define BAR_WIDTH 24
 
 double number_at(const json_t *object, const char *key)
 {
@@ -55,6 +56,14 @@ struct cell ranks_cell(size_t first, size_t end)
     struct cell cell;
     snprintf(cell.text, sizeof cell.text, end - first > 1 ? "ranks %zu-%zu" : "rank %zu", first, end - 1);
     return cell;
+}
+
+struct cell bar_cell(double used, double total)
+{
+    struct cell bar = {""};
+    for (int i = 0; i < BAR_WIDTH; i++)
+        bar.text[i] = used * BAR_WIDTH > i * total ? '#' : '.';
+    return bar;
 }
 
 void print_text(const char *text)
@@ -161,7 +170,10 @@ void print_parts(const json_t *root)
         {"pool", print_pool},
         {"rates", print_rates},
         {"comm", print_comm},
+        {"lora", print_lora},
         {"seq", print_seq},
+        {"task", print_task},
+        {"adapter", print_adapter},
         {"ticket", print_ticket},
         {"transfer", print_transfer},
         {"plan", print_plan},

@@ -23,6 +23,7 @@ struct cell {
 struct cell size_cell(double bytes);
 struct cell count_cell(double count);
 struct cell ranks_cell(size_t first, size_t end);
+struct cell bar_cell(double used, double total);
 
 void print_label(const char *label);
 void print_row(const char *label, const char *format, ...) __attribute__((format(printf, 2, 3)));
@@ -37,6 +38,9 @@ void print_other_room(const json_t *part); /* of `sizes` or `pool`, beside the t
 void print_plan(const json_t *plan);
 void print_differences(const json_t *differences);
 void print_pool(const json_t *pool);
+void print_lora(const json_t *lora);
+void print_adapter(const json_t *adapter);
+void print_task(const json_t *task);
 void print_rates(const json_t *rates);
 void print_system(const json_t *part);
 void print_trtllm(const json_t *part);

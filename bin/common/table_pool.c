@@ -3,16 +3,11 @@
 
 #include <stdio.h>
 
-#define BAR_WIDTH 24
-
 static void print_occupancy(const json_t *pool)
 {
     double used = number_at(pool, "pages_used");
     double total = number_at(pool, "pages_total");
-    char bar[BAR_WIDTH + 1] = "";
-    for (int i = 0; i < BAR_WIDTH; i++)
-        bar[i] = used * BAR_WIDTH > i * total ? '#' : '.';
-    print_row("pages", "[%s] %s of %s used (%.0f%%)", bar, count_cell(used).text, count_cell(total).text,
+    print_row("pages", "[%s] %s of %s used (%.0f%%)", bar_cell(used, total).text, count_cell(used).text, count_cell(total).text,
               total > 0 ? 100 * used / total : 0);
 }
 

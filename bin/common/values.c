@@ -92,14 +92,38 @@ static double unit_size(const char *unit)
     return size;
 }
 
-void parse_bytes(const char *name, const char *text, void *target)
+/* 0 for anything that is no size. */
+static uint64_t read_bytes(const char *text)
 {
     char *unit;
     double count = strtod(text, &unit);
     double bytes = count * unit_size(unit + (*unit == ' '));
-    if (!(bytes >= 1 && bytes < 0x1p63))
+    return bytes >= 1 && bytes < 0x1p63 ? (uint64_t)bytes : 0;
+}
+
+void parse_bytes(const char *name, const char *text, void *target)
+{
+    if (!(*(uint64_t *)target = read_bytes(text)))
         usage_error("--%s is '%s', and must be a size such as 8000000, 512MiB, 80G or 1.5TB", name, text);
-    *(uint64_t *)target = (uint64_t)bytes;
+}
+
+void parse_tier(const char *name, const char *text, void *target)
+{
+    kv_tier_size size = {.bytes = read_bytes(text)};
+    char *unit;
+    double percent = strtod(text, &unit);
+    if (strcmp(unit + (*unit == ' '), "%") == 0 && percent > 0 && percent < 100)
+        size.share = percent / 100;
+
+    const char *rest = text;
+    uint64_t count;
+    if (read_whole(&rest, INT64_MAX, &count) && strcmp(rest + (*rest == ' '), "module-layers") == 0)
+        size.module_layers = count;
+    if (!size.bytes && !size.module_layers && size.share == 0)
+        usage_error("--%s is '%s', and must be a size such as 2GiB, a share below 100%% such as 5%%, or a count "
+                    "such as 4096module-layers",
+                    name, text);
+    *(kv_tier_size *)target = size;
 }
 
 void parse_seconds(const char *name, const char *text, void *target)

@@ -5,26 +5,15 @@
 #include "common/layout_flags.h"
 #include "common/output.h"
 #include "common/table.h"
+#include "common/trees.h"
 
-/* sources.c. A running pool wins over a file of the same name. *client is NULL for a file. */
-kv_status open_unless_file(const char *name, kv_client **client);
-
-/* The same, but it exits on a failure. */
-kv_client *pool_unless_file(const char *name);
-
-/* Takes "-" for standard input. */
+/* sources.c. Takes "-" for standard input. */
 int open_file(const char *path);
 void close_file(int fd);
 const char *file_title(const char *path);
 
 /* An array of names. */
 json_t *running_pools(void);
-
-/* The tool adds to a descriptor by way of its JSON tree. The first consumes the descriptor. */
-json_t *take_tree(kv_descriptor *descriptor);
-json_t *tree_of(const kv_descriptor *descriptor);
-kv_descriptor *descriptor_of(const json_t *tree);
-int print_tree(const json_t *tree);
 
 /* pair.c */
 int describe_pair(char **names, bool plan, bool from_states);

@@ -1,5 +1,5 @@
 /* Prometheus's text format. It wants all samples of a metric together, so every pool is read first. No label
- * names a sequence, since each would be a new time series. */
+ * names a sequence or a task, since each would be a new time series. */
 #include "inspect/inspect.h"
 
 #include <stdio.h>
@@ -131,6 +131,30 @@ static void sample_ranks(struct sampling *sampling)
     }
 }
 
+static void sample_tiers(struct sampling *sampling)
+{
+    static const char *const tiers[] = {"host", "device"};
+    const json_t *lora = json_object_get(sampling->root, "lora");
+    for (size_t i = 0; i < 2; i++) {
+        const json_t *field = field_of(sampling->metric, json_object_get(lora, tiers[i]));
+        if (json_is_number(field))
+            print_sample(sampling, LABELS({"tier", tiers[i]}), json_number_value(field));
+    }
+}
+
+/* A flag that is set, or a list that is not empty, counts as one. */
+static void sample_task_sum(struct sampling *sampling)
+{
+    const json_t *tasks = json_object_get(json_object_get(sampling->root, "lora"), "tasks");
+    double sum = 0;
+    for (size_t i = 0; i < json_array_size(tasks); i++) {
+        const json_t *field = field_of(sampling->metric, json_array_get(tasks, i));
+        sum += json_is_true(field) || json_array_size(field) ? 1 : json_number_value(field);
+    }
+    if (tasks)
+        print_sample(sampling, NULL, sum);
+}
+
 struct summary {
     size_t count; /* of the transfers that have the field */
     double sum;
@@ -234,6 +258,21 @@ static const struct metric metrics[] = {
     {"kv_rank_staging_used_bytes", "Staging in use.", sample_ranks, "used_bytes", "staging"},
     {"kv_rank_staging_peak_bytes", "The most staging ever in use.", sample_ranks, "peak_bytes", "staging"},
     {"kv_rank_staging_registrations", "Registrations of staging.", sample_ranks, "registrations", "staging"},
+
+    {"kv_lora_capacity_bytes", "Memory of the tier's pages.", sample_tiers, "bytes", NULL},
+    {"kv_lora_pages", "Pages of the tier, on all ranks.", sample_tiers, "pages", NULL},
+    {"kv_lora_free_pages", "Pages that no task has.", sample_tiers, "free_pages", NULL},
+    {"kv_lora_idle_pages", "Pages of tasks that can be evicted.", sample_tiers, "idle_pages", NULL},
+    {"kv_lora_tasks", "Tasks in the tier.", sample_tiers, "tasks", NULL},
+    {"kv_lora_hits_total", "Times that a task was found in the tier.", sample_tiers, "hits", NULL},
+    {"kv_lora_loads_total", "Tasks brought into the tier.", sample_tiers, "loads", NULL},
+    {"kv_lora_evictions_total", "Tasks evicted from the tier.", sample_tiers, "evictions", NULL},
+    {"kv_lora_pinned_tasks", "Tasks that are pinned.", sample_task_sum, "pinned", NULL},
+    {"kv_lora_loading_tasks", "Tasks that are being loaded.", sample_task_sum, "loading", NULL},
+    {"kv_lora_partial_tasks", "Tasks that some ranks lack.", sample_task_sum, "missing_ranks", NULL},
+    {"kv_lora_differing_tasks", "Tasks whose weights differ between ranks.", sample_task_sum, "differing_ranks", NULL},
+    {"kv_lora_active_requests", "Active requests with an adapter.", sample_task_sum, "active_requests", NULL},
+    {"kv_lora_paused_requests", "Paused requests with an adapter.", sample_task_sum, "paused_requests", NULL},
 };
 
 /* A later descriptor of a pool takes the place of an earlier one, since a series may appear only once. */

@@ -12,6 +12,7 @@
 #define HOME_AND_CLEAR "\033[H\033[J"
 #define SEQUENCES_ON_SCREEN 4
 #define TRANSFERS_ON_SCREEN 8
+#define TASKS_ON_SCREEN 4
 
 struct watch {
     const char *name;
@@ -69,12 +70,15 @@ static void redraw(json_t *root)
     json_t *pool = json_object_get(root, "pool");
     size_t sequences = shorten(json_object_get(pool, "sequences"), SEQUENCES_ON_SCREEN);
     size_t transfers = shorten(json_object_get(pool, "transfers"), TRANSFERS_ON_SCREEN);
+    size_t tasks = shorten(json_object_get(json_object_get(root, "lora"), "tasks"), TASKS_ON_SCREEN);
     json_object_del(root, "cache");
     json_object_del(root, "sizes");
     fputs(HOME_AND_CLEAR, stdout);
     print_parts(root);
     if (sequences || transfers)
         print_row("not shown", "%zu sequence(s) and %zu transfer(s)", sequences, transfers);
+    if (tasks)
+        print_row(sequences || transfers ? "" : "not shown", "%zu task(s)", tasks);
 }
 
 static int show(json_t *root)

@@ -33,7 +33,7 @@ static int join_pool(kv_group *job, kv_group *pool)
     self.pool_options.rank = kv_group_rank(pool);
     self.server_options.group = pool;
     self.server_options.job = job;
-    int code = report(kv_pool_create(self.layout, &self.pool_options, &self.pool));
+    int code = report(allocate_rank());
     return code ? code : report(start_server());
 }
 

@@ -20,7 +20,7 @@ static noreturn void run_other_rank(uint32_t rank, int report_fd)
     let_go_of(STDIN_FILENO);
     let_go_of(STDOUT_FILENO);
     self.pool_options.rank = rank;
-    struct allocation allocation = {kv_pool_create(self.layout, &self.pool_options, &self.pool), ""};
+    struct allocation allocation = {allocate_rank(), ""};
     snprintf(allocation.sentence, sizeof allocation.sentence, "rank %u: %s", rank, kv_last_error());
     write_fully(report_fd, &allocation, sizeof allocation);
     close(report_fd);
@@ -47,7 +47,7 @@ static int wait_for_allocations(int report_fd, uint32_t count)
 
 static int start_rank_0(int report_fd)
 {
-    int code = report(kv_pool_create(self.layout, &self.pool_options, &self.pool));
+    int code = report(allocate_rank());
     if (!code)
         code = wait_for_allocations(report_fd, kv_layout_ranks(self.layout) - 1);
     return code ? code : report(start_server());

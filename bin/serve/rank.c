@@ -27,6 +27,12 @@ static void take_signals(void)
         sigaction(SIGHUP, &action, NULL);
 }
 
+kv_status allocate_rank(void)
+{
+    kv_status status = kv_pool_create(self.layout, &self.pool_options, &self.pool);
+    return status || !self.lora_model ? status : create_lora_cache();
+}
+
 kv_status start_server(void)
 {
     kv_server *started = NULL;
@@ -63,6 +69,8 @@ void release_all(void)
     kv_server *stopped = server;
     stop_server();
     server = NULL;
+    kv_lora_cache_destroy(self.server_options.lora);
+    kv_lora_model_free(self.lora_model);
     kv_pool_destroy(self.pool);
     kv_layout_free(self.layout);
     kv_server_free(stopped);

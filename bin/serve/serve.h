@@ -10,11 +10,13 @@ struct rank {
     kv_server_options server_options;
     bool as_daemon;
     kv_pool *pool;
+    kv_lora_model *lora_model; /* NULL without an adapter cache */
 };
 
 extern struct rank self;
 
 /* rank.c. Those with an int return an exit code. */
+kv_status allocate_rank(void);
 kv_status start_server(void);
 int announce_pool(void);
 void serve_until_told_to_stop(void);
@@ -27,6 +29,11 @@ int serve_all_ranks(void);
 
 /* launched.c: the other ranks were started by a launcher, or by hand. */
 int serve_one_rank(const kv_group_options *job);
+
+/* lora.c. The first refuses bad flags, and comes before the ranks are forked. */
+extern const struct flag lora_size_flags[];
+void plan_lora_cache(void);
+kv_status create_lora_cache(void);
 
 /* log.c */
 extern const struct flag log_flags[];

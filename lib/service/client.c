@@ -2,13 +2,10 @@
 #include "service/client.h"
 
 #include "base/json_fields.h"
-#include "base/options.h"
 #include "layout/descriptor.h"
 #include "transfer/node.h"
-#include "wire/names.h"
+#include "wire/socket.h"
 
-#include <stdlib.h>
-#include <string.h>
 #include <sys/socket.h>
 
 #define CONNECT_PATIENCE (10 * KV_SECOND)
@@ -77,62 +74,20 @@ kv_status kv_client_call(kv_client *client, enum kv_op op, struct kv_deadline de
     return kv_client_await(client, deadline);
 }
 
+kv_status kv_client_reach(kv_client *client, uint32_t rank, struct kv_deadline deadline, struct kv_link **link)
+{
+    const struct kv_roster *roster = client->link->roster;
+    return kv_link_borrow(&client->peers, kv_roster_peer(roster, rank),
+                          client->tcp || !kv_roster_is_near(roster, rank),
+                          kv_deadline_within(deadline, KV_DEFAULT_TIMEOUT), link);
+}
+
 void kv_client_show_progress(kv_client *client, uint64_t bytes_done, uint64_t bytes)
 {
     if (!client->progress || kv_now() < client->next_progress)
         return;
     client->next_progress = kv_now() + KV_PROGRESS_PERIOD / 2;
     client->progress(client->context, kv_min(bytes_done, bytes), bytes);
-}
-
-static kv_status set_up(kv_client *client, const char *pool, const kv_client_options *options)
-{
-    KV_TRY(kv_peers_init(&client->peers, &client->device, KV_DEFAULT_STAGING_UNITS, options->key_file));
-    client->progress = options->progress;
-    client->context = options->context;
-    KV_TRY(kv_device_open(&client->device, &(struct kv_device_request){"cpu", .threads = 1}));
-    KV_TRY(kv_duration("timeout", options->timeout, 0, &client->timeout));
-    kv_copy_text(client->pool, sizeof client->pool, pool);
-    client->tcp = strchr(pool, ':');
-    KV_TRY(client->tcp ? kv_endpoint_parse(pool, &client->endpoint)
-                       : kv_socket_path(pool, 0, client->endpoint.path));
-
-    struct kv_deadline deadline;
-    return client->cancel_fd < 0 ? kv_client_begin(client, KV_DEFAULT_TIMEOUT, &deadline) : KV_OK;
-}
-
-kv_status kv_client_open(const char *pool, const kv_client_options *options, kv_client **client)
-{
-    return kv_client_open_cancellable(pool, options, -1, client);
-}
-
-kv_status kv_client_open_cancellable(const char *pool, const kv_client_options *options, int cancel_fd,
-                                     kv_client **client)
-{
-    KV_REQUIRE(pool);
-    KV_REQUIRE(client);
-    kv_client_options given;
-    KV_READ_OPTIONS(given, options);
-    kv_client *opened = calloc(1, sizeof *opened);
-    if (!opened)
-        return kv_fail_memory();
-    opened->cancel_fd = cancel_fd;
-    kv_status status = set_up(opened, pool, &given);
-    if (status)
-        kv_client_close(opened);
-    else
-        *client = opened;
-    return status;
-}
-
-void kv_client_close(kv_client *client)
-{
-    if (!client)
-        return;
-    kv_link_close(client->link);
-    kv_peers_destroy(&client->peers);
-    kv_device_close(&client->device);
-    free(client);
 }
 
 json_t *kv_client_describe_shape(const kv_client *client, const char *id, const struct kv_shape *shape,

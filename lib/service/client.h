@@ -23,6 +23,9 @@ struct kv_client {
     struct kv_device device;
     struct kv_peers peers;
     struct kv_link *link; /* to rank 0, with its roster */
+
+    kv_lora_model *lora_model; /* fetched when first needed, for this run of the pool: */
+    struct kv_nonce lora_instance;
 };
 
 /* Connects only at its first call. */
@@ -50,6 +53,15 @@ static inline const kv_layout *kv_client_layout(const kv_client *client)
 {
     return client->link->roster->layout;
 }
+
+/* Borrows a link to one of the pool's ranks, for kv_link_return. */
+kv_status kv_client_reach(kv_client *client, uint32_t rank, struct kv_deadline deadline, struct kv_link **link);
+
+/* Within a call: makes sure of client->lora_model. */
+kv_status kv_client_learn_lora_model(kv_client *client, struct kv_deadline deadline);
+
+/* A descriptor's tree with `pool.name` and the part, which it consumes. */
+json_t *kv_client_describe_part(const kv_client *client, const char *key, json_t *part);
 
 struct kv_offering {
     int64_t lease;

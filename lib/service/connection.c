@@ -2,6 +2,7 @@
  * thread to another, which keeps small transfers quick, and a slow one holds up no other. */
 #include "service/server.h"
 #include "transfer/arrival.h"
+#include "transfer/tasks.h"
 
 #include <fcntl.h>
 #include <stdlib.h>
@@ -51,6 +52,9 @@ static kv_handler *const handlers[KV_OP_END + 1] = {
     [KV_OP_WRITE] = kv_handle_write,
     [KV_OP_SUM_OFFER] = kv_handle_sum_offer,
     [KV_OP_TROUBLE] = kv_handle_trouble,
+    [KV_OP_WRITE_SHARE] = kv_handle_write_share,
+    [KV_OP_GET_MANIFEST] = kv_handle_get_manifest,
+    [KV_OP_READ_ROW] = kv_handle_read_row,
     [KV_OP_NCCL_PREPARE] = kv_handle_nccl_prepare,
     [KV_OP_NCCL_JOIN] = kv_handle_nccl_join,
     [KV_OP_NCCL_TAKE_TURN] = kv_handle_nccl_take_turn,
@@ -79,6 +83,11 @@ static kv_handler *const handlers[KV_OP_END + 1] = {
     [KV_OP_CANCEL] = kv_handle_cancel,
     [KV_OP_CLEAR] = kv_handle_clear,
     [KV_OP_STOP] = handle_stop,
+    [KV_OP_LORA_MODEL] = kv_handle_lora_model,
+    [KV_OP_DESCRIBE_LORA] = kv_handle_describe_lora,
+    [KV_OP_BEGIN_LOAD] = kv_handle_begin_load,
+    [KV_OP_END_LOAD] = kv_handle_end_load,
+    [KV_OP_CHANGE_TASK] = kv_handle_change_task,
 };
 
 static kv_status dispatch(struct kv_session *session, enum kv_op op)
@@ -163,6 +172,15 @@ static kv_status greet(struct connection *connection)
     return status;
 }
 
+/* A connection may idle for ever, unless an import or a load holds pages for it. */
+static struct kv_deadline idle_deadline(const struct kv_session *session)
+{
+    if (session->import)
+        return session->import->round.deadline;
+    return session->load ? session->load->round.deadline
+                         : (struct kv_deadline){KV_NEVER, session->node->stop_fd, -1};
+}
+
 static void converse(struct connection *connection)
 {
     struct kv_session *session = &connection->session;
@@ -173,10 +191,8 @@ static void converse(struct connection *connection)
         return;
     }
 
-    /* A connection may idle for ever, unless an import holds pages for it. */
-    struct kv_deadline unbounded = {KV_NEVER, session->node->stop_fd, -1};
     while (!connection->channel.broken) {
-        serve_one(session, dispatch, session->import ? session->import->round.deadline : unbounded);
+        serve_one(session, dispatch, idle_deadline(session));
         if (session->node->pool->device.lost)
             stop_for_lost_device(session);
     }
@@ -191,6 +207,7 @@ static void *run(void *argument)
     kv_change_abort(session->node->pool, &session->change,
                     kv_fail(KV_CANCELLED, "rank 0 has given up the transfer"));
     kv_import_end(session, KV_OK);
+    kv_load_end(session, kv_fail(KV_CANCELLED, "the client has gone, or has run out of time"));
     kv_sender_disconnect(session);
     kv_lanes_close(session->lanes);
     kv_convoy_leave(session);

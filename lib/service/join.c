@@ -7,6 +7,7 @@
 #include "layout/layout_json.h"
 #include "service/collectives.h"
 #include "service/server.h"
+#include "transfer/tasks.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -19,6 +20,7 @@ struct gathering {
     uint32_t *pids;
     char (*gpus)[KV_GPU_ID_BYTES];
     json_t *addresses;     /* NULL where they are the endpoints */
+    json_t *loras;         /* each rank's; NULL without an adapter cache */
     const uint32_t *hosts; /* NULL if there is only one */
     struct kv_message message;
 };
@@ -57,6 +59,39 @@ static kv_status take_address(struct gathering *gathering, uint32_t rank)
     return alike ? KV_OK : kv_fail(KV_MISMATCH, "ranks 0 and %u have different kinds of address", rank);
 }
 
+/* A part that may be absent travels inside an object. */
+static void put_lora(struct kv_message *message, json_t *lora)
+{
+    json_t *part = json_pack("{sO*}", "lora", lora);
+    kv_put_json(message, part);
+    json_decref(part);
+}
+
+static kv_status get_lora(struct kv_message *message, json_t **lora)
+{
+    json_t *part;
+    KV_TRY(kv_get_json(message, &part));
+    json_decref(*lora);
+    *lora = json_incref(json_object_get(part, "lora"));
+    json_decref(part);
+    return KV_OK;
+}
+
+static kv_status take_lora(struct gathering *gathering, uint32_t rank)
+{
+    const json_t *ours = gathering->server->lora;
+    json_t *lora = NULL;
+    KV_TRY(get_lora(&gathering->message, &lora));
+    kv_status status = KV_OK;
+    if (!lora != !ours)
+        status = kv_fail(KV_MISMATCH, "only one of ranks 0 and %u has an adapter cache", rank);
+    else if (lora && !json_equal(json_object_get(lora, "model"), json_object_get(ours, "model")))
+        status = kv_fail(KV_MISMATCH,
+                         "rank %u has other modules, ranks or another dtype for adapters than rank 0", rank);
+    json_array_set_new(gathering->loras, rank, lora);
+    return status;
+}
+
 static kv_status admit(struct gathering *gathering, struct kv_channel *channel)
 {
     struct kv_server *server = gathering->server;
@@ -77,6 +112,7 @@ static kv_status admit(struct gathering *gathering, struct kv_channel *channel)
     gathering->pids[rank] = kv_get_at_most(message, INT32_MAX);
     kv_get_endpoint(message, &gathering->endpoints[rank]);
     KV_TRY(take_address(gathering, rank));
+    KV_TRY(take_lora(gathering, rank));
     return kv_lifelines_adopt(&server->node.lifelines, rank, channel);
 }
 
@@ -194,10 +230,19 @@ static kv_status form_pool(struct gathering *gathering, struct kv_deadline deadl
     for (uint32_t rank = 0; server->address && rank < server->node.rank_count; rank++)
         if (json_array_append(gathering->addresses, server->address) != 0)
             return kv_fail_memory();
+    for (uint32_t rank = 0; server->lora && rank < server->node.rank_count; rank++)
+        if (json_array_append(gathering->loras, server->lora) != 0)
+            return kv_fail_memory();
     gathering->endpoints[0] = server->endpoint;
     gathering->pids[0] = (uint32_t)getpid();
     kv_copy_text(gathering->gpus[0], KV_GPU_ID_BYTES, server->node.pool->device.uuid);
     KV_TRY(gather(gathering, deadline));
+    if (server->lora) {
+        json_decref(server->lora);
+        server->lora = kv_lora_sum(gathering->loras);
+        if (!server->lora)
+            return kv_fail_memory();
+    }
     KV_TRY(kv_nonce_create(&instance));
     return kv_roster_create(describe_pool(gathering, instance), &server->node.roster);
 }
@@ -208,8 +253,10 @@ static kv_status announce(struct gathering *gathering, kv_status status)
     const struct kv_server *server = gathering->server;
     struct kv_failure failure = {0};
     kv_failure_keep(&failure, status);
-    if (!status)
+    if (!status) {
         kv_put_json(kv_message_reset(&gathering->message), server->node.roster->root);
+        put_lora(&gathering->message, server->lora);
+    }
 
     for (uint32_t rank = 1; rank < server->node.rank_count; rank++) {
         struct kv_channel *channel = server->node.lifelines.to[rank];
@@ -232,11 +279,13 @@ static kv_status lead(struct kv_server *server, const uint32_t *hosts, struct kv
         .pids = calloc(server->node.rank_count, sizeof *gathering.pids),
         .gpus = calloc(server->node.rank_count, sizeof *gathering.gpus),
         .addresses = server->address ? json_array() : NULL,
+        .loras = server->lora ? json_array() : NULL,
         .hosts = hosts,
     };
     kv_status status = announce(&gathering, form_pool(&gathering, deadline));
     json_decref(gathering.cache);
     json_decref(gathering.addresses);
+    json_decref(gathering.loras);
     free(gathering.endpoints);
     free(gathering.pids);
     free(gathering.gpus);
@@ -262,6 +311,7 @@ static void introduce(const struct kv_server *server, kv_status readiness, struc
     kv_put_endpoint(message, &server->endpoint);
     json_t *part = json_pack("{sO*}", "address", server->address);
     kv_put_json(message, part);
+    put_lora(message, server->lora);
     json_decref(part);
     json_decref(cache);
 }
@@ -291,6 +341,7 @@ static kv_status ask_to_join(struct kv_server *server, struct kv_channel *channe
     KV_TRY(kv_channel_await(channel, message, deadline));
     KV_TRY(kv_get_json(message, &root));
     KV_TRY(kv_roster_create(root, &server->node.roster));
+    KV_TRY(get_lora(message, &server->lora));
     return kv_lifelines_adopt(&server->node.lifelines, 0, channel);
 }
 

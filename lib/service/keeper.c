@@ -61,7 +61,7 @@ static void begin_drain(struct kv_server *server)
 static void stop_if_drained(struct kv_server *server)
 {
     bool is_idle = server->requests_to_finish == 0 && kv_offers_are_none(&server->node.offers) &&
-                   kv_arrivals_are_none(&server->node);
+                   kv_arrivals_are_none(&server->node) && server->node.open_loads == 0;
     if (!is_idle && kv_now() < server->drain_until)
         return;
     if (!is_idle)

@@ -1,8 +1,10 @@
 #include "service/server.h"
 
 #include "base/files.h"
+#include "base/json_fields.h"
 #include "base/options.h"
 #include "layout/descriptor.h"
+#include "lora/staged.h"
 #include "service/collectives.h"
 #include "transfer/convoy.h"
 
@@ -26,6 +28,9 @@ static kv_status initialize(kv_server *server, kv_pool *pool, const kv_server_op
     pthread_mutex_init(&node->arrivals_lock, NULL);
     pthread_mutex_init(&node->convoys_lock, NULL);
     pthread_mutex_init(&node->agents_lock, NULL);
+    pthread_mutex_init(&node->shares_lock, NULL);
+    pthread_mutex_init(&node->staging_lock, NULL);
+    kv_list_init(&node->awaited_shares);
     kv_list_init(&node->convoys);
     kv_list_init(&server->connections);
     kv_list_init(&node->arrivals);
@@ -109,6 +114,17 @@ static kv_status choose_transports(kv_server *server, const kv_server_options *o
     return server->node.transports ? KV_OK : kv_transports_refuse(wanted, server->name, "work");
 }
 
+static kv_status take_lora_cache(kv_server *server, kv_lora_cache *cache)
+{
+    if (!cache || !kv_lora_is_enabled(cache))
+        return KV_OK;
+    if (kv_lora_cache_pool(cache) != server->node.pool)
+        return kv_fail(KV_INVALID, "the adapter cache is another pool's");
+    server->node.lora = cache;
+    server->lora = kv_lora_to_json(cache, false);
+    return server->lora ? KV_OK : kv_fail_memory();
+}
+
 static kv_status get_ready(kv_server *server, const kv_server_options *options)
 {
     struct kv_node *node = &server->node;
@@ -122,6 +138,7 @@ static kv_status get_ready(kv_server *server, const kv_server_options *options)
     KV_TRY(kv_duration("drain timeout", options->drain_timeout, DEFAULT_DRAIN_PATIENCE,
                        &server->drain_patience));
     KV_TRY(choose_transports(server, options));
+    KV_TRY(take_lora_cache(server, options->lora));
     KV_TRY(kv_name_acquire(&server->name_lock, server->name, node->pool->rank));
     if (options->listen)
         KV_TRY(listen_on_tcp(server, options));
@@ -175,6 +192,8 @@ kv_status kv_server_describe(const kv_server *server, kv_descriptor **descriptor
     json_t *root = json_deep_copy(server->node.roster->root);
     json_object_del(root, "sockets");
     json_object_set_new(json_object_get(root, "comm"), "self", json_integer(server->node.pool->rank));
+    if (server->lora)
+        root = kv_json_with(root, "lora", json_deep_copy(server->lora));
     return kv_descriptor_wrap(root, descriptor);
 }
 
@@ -262,6 +281,7 @@ void kv_server_free(kv_server *server)
         kv_close(&server->stoppers[i]);
     kv_close(&server->drain_fd);
     json_decref(server->address);
+    json_decref(server->lora);
     free(server->node.job);
     free(server);
 }

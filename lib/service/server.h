@@ -21,6 +21,7 @@ struct kv_server {
     int tcp_fd;
     struct kv_agent *agent;
     json_t *address; /* this rank's entry in `comm.peers`, unless that is its endpoint */
+    json_t *lora;    /* as it was when the ranks had joined; no part of the roster, which travels */
 
     int drain_fd;
     int64_t drain_patience;

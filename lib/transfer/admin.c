@@ -2,6 +2,7 @@
 #include "base/json_fields.h"
 #include "transfer/arrival.h"
 #include "transfer/locate.h"
+#include "transfer/tasks.h"
 
 static void add_to_count(json_t *object, const char *key, uint64_t count)
 {
@@ -42,11 +43,17 @@ kv_status kv_handle_describe(struct kv_session *session)
     struct kv_node *node = session->node;
     json_t *pool = json_copy(json_object_get(node->roster->root, "pool"));
     json_t *transfers = kv_arrivals_list(node);
-    if (kv_get(&session->request))
+    json_t *lora = NULL;
+    bool in_full = kv_get(&session->request);
+    if (in_full)
         pool = kv_json_with(pool, "sequences", kv_pool_list(node->pool));
     struct kv_round round;
     kv_status status = kv_round_open(&round, node, session->deadline);
-    if (kv_round_close(&round, status ? status : add_usage(&round, pool, transfers))) {
+    if (!status)
+        status = add_usage(&round, pool, transfers);
+    if (!status && node->lora)
+        status = kv_lora_gather(&round, in_full, &lora);
+    if (kv_round_close(&round, status)) {
         json_object_del(pool, "pages_used");
         pool = kv_json_with_label(pool, "problem", kv_last_error());
     }
@@ -55,6 +62,8 @@ kv_status kv_handle_describe(struct kv_session *session)
     pool = kv_json_with(pool, "counters", kv_tally_to_json(&node->tally));
     pool = kv_json_with(pool, "transfers", kv_offers_list(&node->offers, transfers));
     json_t *root = kv_json_with(kv_roster_describe(node->roster), "pool", pool);
+    if (lora)
+        root = kv_json_with(root, "lora", lora);
     kv_put_json(&session->reply, root);
     json_decref(root);
     return KV_OK;

@@ -3,6 +3,7 @@
 #include "device/digest.h"
 #include "device/fill.h"
 #include "transfer/locate.h"
+#include "transfer/tasks.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -163,6 +164,7 @@ static void forget_change(kv_pool *pool, struct kv_change *change, kv_status why
     if (change->filled)
         kv_sequence_end_inflow(pool, change->filled, true, why);
     kv_revision_end(pool, change, why == KV_OK);
+    kv_task_change_end(change->tasks, why == KV_OK);
     kv_sequence_release(pool, change->filled);
     kv_sequence_release(pool, change->added);
     for (size_t i = 0; i < change->removed_count; i++)
@@ -248,12 +250,17 @@ kv_handler *kv_member_handler(enum kv_op op)
         [KV_OP_STAGE_REMOVE] = stage_remove,
         [KV_OP_STAGE_FORK] = kv_handle_stage_fork,
         [KV_OP_STAGE_REVISE] = kv_handle_stage_revise,
+        [KV_OP_STAGE_LOAD] = kv_handle_stage_load,
+        [KV_OP_STAGE_VICTIMS] = kv_handle_stage_victims,
+        [KV_OP_CHECK_LOAD] = kv_handle_check_load,
+        [KV_OP_STAGE_TASK] = kv_handle_stage_task,
         [KV_OP_STAGE_CLEAR] = stage_clear,
         [KV_OP_COMMIT] = commit,
         [KV_OP_ABORT] = abort_change,
         [KV_OP_SUM] = sum,
         [KV_OP_SPOIL] = kv_handle_spoil,
         [KV_OP_USAGE] = usage,
+        [KV_OP_LORA_USAGE] = kv_handle_lora_usage,
     };
     return handlers[op];
 }

@@ -8,6 +8,8 @@
 #include "transport/nccl.h"
 #include "transport/transport.h"
 
+#include <kv/lora.h>
+
 /* How much longer each waiter waits than the one it waits for, so that the most exact error gets through. */
 #define KV_GRACE (400 * KV_MILLISECOND)
 
@@ -31,6 +33,10 @@ struct kv_node {
     struct kv_lifelines lifelines;
     uint32_t rank_count;
 
+    kv_lora_cache *lora; /* NULL if there is none */
+    pthread_mutex_t shares_lock;
+    struct kv_list awaited_shares; /* staged loads, into which clients write */
+
     /* For rank 0. */
     _Atomic bool draining;
     struct kv_known_rank *job; /* what MPI addresses stand for */
@@ -45,6 +51,8 @@ struct kv_node {
     pthread_mutex_t convoys_lock;
     struct kv_list convoys;
     _Atomic bool nccl_in_use;
+    pthread_mutex_t staging_lock; /* makes all ranks choose their victims for loads in one order */
+    _Atomic size_t open_loads;
 };
 
 /* A change that one rank has prepared, so that committing it cannot fail. */
@@ -56,9 +64,11 @@ struct kv_change {
     struct kv_sequence **removed;
     size_t removed_count;
     bool clears;
+    struct kv_task_change *tasks;
 };
 
 struct kv_arrival;
+struct kv_load;
 
 struct kv_session {
     struct kv_node *node;
@@ -78,6 +88,7 @@ struct kv_session {
     bool confirmed;
     struct kv_nonce tied_offer;
     struct kv_arrival *import;
+    struct kv_load *load;
 };
 
 /* Reads session->request, and writes session->reply. */

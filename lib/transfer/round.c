@@ -113,13 +113,13 @@ kv_status kv_round_lead(struct kv_round *round, enum kv_op op)
     return kv_round_run_elsewhere(round, op);
 }
 
-static kv_status lock_commits(struct kv_round *round)
+kv_status kv_round_lock(const struct kv_round *round, pthread_mutex_t *lock)
 {
     struct timespec until;
     clock_gettime(CLOCK_REALTIME, &until);
     int64_t nanoseconds = until.tv_nsec + kv_deadline_left(round->deadline);
     until = (struct timespec){until.tv_sec + nanoseconds / KV_SECOND, nanoseconds % KV_SECOND};
-    if (pthread_mutex_timedlock(&round->node->commit_lock, &until) != 0)
+    if (pthread_mutex_timedlock(lock, &until) != 0)
         return kv_fail(KV_TIMEOUT, "timed out behind another change");
     return KV_OK;
 }
@@ -165,7 +165,7 @@ static kv_status commit_everywhere(struct kv_round *round)
 
 kv_status kv_round_commit(struct kv_round *round, kv_status (*veto)(void *context), void *context)
 {
-    KV_TRY(lock_commits(round));
+    KV_TRY(kv_round_lock(round, &round->node->commit_lock));
     kv_status status = catch_up(round->node, round->deadline);
     if (!status && veto)
         status = veto(context);

@@ -36,6 +36,9 @@ kv_status kv_round_lead(struct kv_round *round, enum kv_op op);
 
 struct kv_message *kv_round_reply(struct kv_round *round, uint32_t rank);
 
+/* Waits no longer than the round may last. */
+kv_status kv_round_lock(const struct kv_round *round, pthread_mutex_t *lock);
+
 /* Commits on every rank, unless `veto`, which is asked in the order of commits and may be NULL, fails. */
 kv_status kv_round_commit(struct kv_round *round, kv_status (*veto)(void *context), void *context);
 

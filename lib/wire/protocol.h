@@ -3,14 +3,14 @@
 #ifndef KV_WIRE_PROTOCOL_H
 #define KV_WIRE_PROTOCOL_H
 
-#define KV_PROTOCOL_VERSION 2
+#define KV_PROTOCOL_VERSION 3
 
 #define KV_MOST_AWAITED 2 /* layers in one KV_OP_AWAIT */
 
 enum kv_op {
     /* The first on a connection. */
     KV_OP_HELLO = 1, /* version -> instance, rank */
-    KV_OP_JOIN,      /* version, rank, status, pages, layout, GPU, pid, endpoint -> the pool's descriptor */
+    KV_OP_JOIN, /* version, rank, status, pages, layout, GPU, pid, endpoint, `lora` -> descriptor, `lora` */
 
     /* To any rank. */
     KV_OP_ROSTER = 10, /* -> the pool's descriptor */
@@ -23,6 +23,9 @@ enum kv_op {
     KV_OP_WRITE,       /* id, origin, share, scope -> nothing; then the segments -> nothing */
     KV_OP_SUM_OFFER,   /* offer, share, scope -> sum */
     KV_OP_TROUBLE,     /* -> the status and sentence of what has just broken a stream */
+    KV_OP_WRITE_SHARE,  /* load, offset, bytes; a share is the rank's rows of an adapter, one after another */
+    KV_OP_GET_MANIFEST, /* task -> manifest, which is a hash and rows */
+    KV_OP_READ_ROW,     /* task, hash, layer, module -> bytes */
 
     /* From the rank that leads a convoy. A leg is a peer's place and its share. */
     KV_OP_NCCL_PREPARE,
@@ -47,15 +50,20 @@ enum kv_op {
     KV_OP_STAGE_REMOVE,    /* names */
     KV_OP_STAGE_FORK,      /* name, child, tokens, origin, DP rank -> shape */
     KV_OP_STAGE_REVISE,    /* name, pops, tokens, sinks -> shape */
+    KV_OP_STAGE_LOAD,      /* load, tasks to spare, task, flags, manifest -> standing, bytes, victims */
+    KV_OP_STAGE_VICTIMS,   /* tasks -> whether each must stay */
+    KV_OP_CHECK_LOAD,
+    KV_OP_STAGE_TASK, /* task, verb -> standing */
     KV_OP_STAGE_CLEAR,
     KV_OP_COMMIT,
     KV_OP_ABORT, /* status, sentence */
     KV_OP_SUM,   /* name -> sum */
     KV_OP_SPOIL, /* id, generation, DP rank, status, sentence */
     KV_OP_USAGE, /* with sequences, ids -> its entry of `ranks`, bytes done of each id */
+    KV_OP_LORA_USAGE, /* with tasks -> its `lora` */
 
-    /* To rank 0. A claim or an import lasts no longer than its connection. */
-    KV_OP_DESCRIBE = 50, /* with sequences -> descriptor */
+    /* To rank 0. A claim, an import or a load lasts no longer than its connection. */
+    KV_OP_DESCRIBE = 60, /* with sequences -> descriptor */
     KV_OP_DESCRIBE_SEQ,  /* id -> shape, sum */
     KV_OP_OFFER,    /* id, generation, DP rank, lease, flags, tied, first token, watch, tag -> offer, shape */
     KV_OP_RENEW,    /* offer, lease */
@@ -78,6 +86,11 @@ enum kv_op {
     KV_OP_CANCEL,       /* id */
     KV_OP_CLEAR,
     KV_OP_STOP,
+    KV_OP_LORA_MODEL,    /* -> `lora.model` */
+    KV_OP_DESCRIBE_LORA, /* -> `lora` */
+    KV_OP_BEGIN_LOAD,    /* task, flags, manifest -> load, the bytes that each rank awaits */
+    KV_OP_END_LOAD,      /* complete -> `task` */
+    KV_OP_CHANGE_TASK,   /* task, verb -> `task` */
 
     KV_OP_END
 };

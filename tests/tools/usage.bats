@@ -1,6 +1,6 @@
 load helpers
 
-TOOLS=(kv-serve kv-send kv-recv kv-inspect kv-ctl kv-bench)
+TOOLS=(kv-serve kv-send kv-recv kv-inspect kv-ctl kv-bench lora-load)
 
 @test "every tool has help, a version, and a manual that covers its flags" {
     man=$BATS_TEST_DIRNAME/../../man

@@ -3,6 +3,7 @@
 #ifndef KV_CLIENT_H
 #define KV_CLIENT_H
 
+#include <kv/lora.h>
 #include <kv/pool.h>
 
 #ifdef __cplusplus
@@ -16,7 +17,7 @@ typedef struct kv_client_options {
     const char *key_file; /* for HOST:PORT; default: "key" in the runtime folder */
     double timeout;       /* seconds for each call; default 60, or an hour for a file */
 
-    /* Called from within a receive, an import or an export, a few times a second. */
+    /* Called from within a receive, an import, a load or an export, a few times a second. */
     void (*progress)(void *context, uint64_t bytes_done, uint64_t bytes);
     void *context;
 } kv_client_options;
@@ -69,12 +70,17 @@ typedef struct kv_export_options {
 
 /* `pool` is a name or "HOST:PORT". KV_NOT_FOUND if no pool of that name is running. */
 kv_status kv_client_open(const char *pool, const kv_client_options *options, kv_client **client);
+
+/* Opens the pool that a descriptor tells of: by its socket on this host, else by its address, else by its
+ * name. KV_EXPIRED if another pool has taken its place. */
+kv_status kv_client_open_descriptor(const kv_descriptor *pool, const kv_client_options *options,
+                                    kv_client **client);
 void kv_client_close(kv_client *client);
 
 /* A descriptor whose `pools` lists the names in the runtime folder that a pool answers to. */
 kv_status kv_list_pools(kv_descriptor **descriptor);
 
-/* The pool with its occupancy, sequences and transfers. If a rank does not answer, `pool.problem` says so and
+/* The pool with its occupancy, sequences, transfers and adapters. If a rank does not answer, `pool.problem` says so and
  * the occupancy is left out. */
 kv_status kv_client_describe(kv_client *client, kv_descriptor **descriptor);
 
@@ -123,11 +129,34 @@ kv_status kv_client_remove(kv_client *client, const char *const *ids, size_t cou
 /* Ends the sequence's offers, and fails any transfer that is bringing in that id. */
 kv_status kv_client_cancel(kv_client *client, const char *id);
 
-/* Removes every sequence and cancels every offer and transfer. */
+/* Removes every sequence and cancels every offer and transfer. Adapters stay. */
 kv_status kv_client_clear(kv_client *client);
 
 /* Returns once the pool has gone and its name is free. */
 kv_status kv_client_stop(kv_client *client);
+
+/* The calls below give KV_DISABLED if the pool has no adapter cache. Those that change it do so on all ranks
+ * or on none, and their `result` has a `task`. */
+
+/* The model against which to open adapters for this pool. The caller frees it. */
+kv_status kv_client_lora_get_model(kv_client *client, kv_lora_model **model);
+
+/* A descriptor whose `lora` has the model, both tiers and the tasks of all ranks. */
+kv_status kv_client_lora_describe(kv_client *client, kv_descriptor **descriptor);
+
+/* As kv_lora_load, but the source must have weights. What one rank evicts for it, all do. Only the ranks that
+ * lack these weights are sent their share, so it also repairs a task that some ranks have lost. */
+kv_status kv_client_lora_load(kv_client *client, const char *task, const kv_lora_source *source,
+                              kv_descriptor **result);
+
+/* As kv_lora_pin and kv_lora_evict. Only pinning needs the task to be on every rank. */
+kv_status kv_client_lora_pin(kv_client *client, const char *task, bool pinned, kv_descriptor **result);
+kv_status kv_client_lora_evict(kv_client *client, const char *task, kv_descriptor **result);
+
+/* Gathers the task from all ranks into a safetensors file, which appears only when it is complete and synced.
+ * KV_MISMATCH if the ranks have different weights under the id. */
+kv_status kv_client_lora_export(kv_client *client, const char *task, const char *path,
+                                kv_descriptor **result);
 
 #ifdef __cplusplus
 }

@@ -5,6 +5,7 @@
 #define KV_SERVER_H
 
 #include <kv/group.h>
+#include <kv/lora.h>
 #include <kv/pool.h>
 #include <kv/transport.h>
 
@@ -47,6 +48,10 @@ typedef struct kv_server_options {
     kv_logger *log;
     void *log_context;
     uint64_t log_level; /* a kv_log_level; default KV_LOG_WARNING */
+
+    /* Lets clients load adapters into the rank's cache, which must last until the server has stopped. Every
+     * rank gives one of the same model, or none does. */
+    kv_lora_cache *lora;
 } kv_server_options;
 
 /* Every rank calls this, in any order. Returns once all have joined. The pool must outlive the server. */
