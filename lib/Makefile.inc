@@ -363,7 +363,8 @@ libkv_avx2_la_SOURCES = \
 	kernels/cpu/avx2.c \
 	kernels/cpu/avx2.h \
 	kernels/cpu/avx2_convert.c \
-	kernels/cpu/avx2_copy.c
+	kernels/cpu/avx2_copy.c \
+	kernels/cpu/avx2_weights.c
 endif
 
 presetsdir = $(pkgdatadir)/models

@@ -28,6 +28,17 @@ struct kv_cpu_kernels {
 
     /* XXH3, 64 bits. */
     uint64_t (*checksum)(const void *bytes, size_t count, uint64_t seed);
+
+    /* XXH3, 128 bits, with the most significant byte first. */
+    void (*long_checksum)(const void *bytes, size_t count, unsigned char sum[16]);
+
+    /* The last two are for types of 16 or 32 bits. The largest magnitude is not finite if any value is not.
+     */
+    float (*largest)(kv_dtype dtype, const char *values, size_t count);
+
+    /* Multiplies finite values by the scale in float32, and converts them. */
+    void (*rescale)(kv_dtype from_dtype, const char *from, kv_dtype to_dtype, char *to, size_t count,
+                    float scale);
 };
 
 extern const struct kv_cpu_kernels kv_cpu_portable;

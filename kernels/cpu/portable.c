@@ -26,6 +26,13 @@ static uint32_t load_16(const char *values, size_t index)
     return code;
 }
 
+static uint32_t load_32(const char *values, size_t index)
+{
+    uint32_t code;
+    memcpy(&code, values + 4 * index, sizeof code);
+    return code;
+}
+
 static void store_16(char *values, size_t index, uint32_t code)
 {
     uint16_t narrow = (uint16_t)code;
@@ -98,11 +105,11 @@ static void narrow(kv_dtype dtype, const float *from, char *to, size_t count, fl
 
 static float peak(const float *values, size_t count)
 {
-    float largest = 0;
+    float most = 0;
     for (size_t i = 0; i < count; i++)
-        if (isfinite(values[i]) && fabsf(values[i]) > largest)
-            largest = fabsf(values[i]);
-    return largest;
+        if (isfinite(values[i]) && fabsf(values[i]) > most)
+            most = fabsf(values[i]);
+    return most;
 }
 
 static uint64_t checksum(const void *bytes, size_t count, uint64_t seed)
@@ -110,4 +117,37 @@ static uint64_t checksum(const void *bytes, size_t count, uint64_t seed)
     return XXH3_64bits_withSeed(bytes, count, seed);
 }
 
-const struct kv_cpu_kernels kv_cpu_portable = {"portable", copy, fence, widen, narrow, peak, checksum};
+static void long_checksum(const void *bytes, size_t count, unsigned char sum[16])
+{
+    XXH128_canonical_t canonical;
+    XXH128_canonicalFromHash(&canonical, XXH3_128bits(bytes, count));
+    memcpy(sum, canonical.digest, sizeof canonical.digest);
+}
+
+/* Magnitudes order like their bits, with infinity and NaN above the rest. */
+static float largest(kv_dtype dtype, const char *values, size_t count)
+{
+    uint32_t most = 0;
+    for (size_t i = 0; i < count; i++) {
+        uint32_t bits = dtype == KV_F32 ? load_32(values, i) & ~KV_F32_SIGN : load_16(values, i) & 0x7FFF;
+        most = bits > most ? bits : most;
+    }
+    return dtype == KV_F32 ? kv_float_of(most) : decode(dtype, (const char *)&most, 0, 1);
+}
+
+static void rescale(kv_dtype from_dtype, const char *from, kv_dtype to_dtype, char *to, size_t count,
+                    float scale)
+{
+    for (size_t i = 0; i < count; i++) {
+        float value = from_dtype == KV_F32 ? kv_float_of(load_32(from, i)) : decode(from_dtype, from, i, 1);
+        value *= scale;
+        if (to_dtype == KV_F32)
+            memcpy(to + i * sizeof value, &value, sizeof value);
+        else
+            encode(to_dtype, value, to, i, 1);
+    }
+}
+
+const struct kv_cpu_kernels kv_cpu_portable = {
+    "portable", copy, fence, widen, narrow, peak, checksum, long_checksum, largest, rescale,
+};
