@@ -1,3 +1,18 @@
+# The base model.
+libkv_internal_la_SOURCES += \
+	lib/adapter/cut.c \
+	lib/adapter/model.c \
+	lib/adapter/model_config.c \
+	lib/adapter/model_config.h \
+	lib/adapter/model_draft.c \
+	lib/adapter/model_draft.h \
+	lib/adapter/model_families.c \
+	lib/adapter/model_json.c \
+	lib/adapter/model_mixers.c \
+	lib/adapter/model_mlp.c \
+	lib/adapter/modules.c \
+	lib/adapter/placing.c
+
 kvinclude_HEADERS += lib/include/kv/adapter.h
 
 libkv_internal_la_SOURCES += \

@@ -13,6 +13,19 @@
 #define KV_MAX_FEATURES (1U << 20) /* of a module's input or output */
 #define KV_MAX_EXPERTS 4096
 
+typedef uint64_t kv_module_set;
+
+#define KV_MODULE_BIT(module) ((kv_module_set)1 << (module))
+#define KV_ALL_MODULES (KV_MODULE_BIT(KV_MODULE_END) - 1)
+
+/* Such as "attn_q,attn_v". */
+struct kv_modules_text {
+    char text[512];
+};
+
+struct kv_modules_text kv_modules_text(kv_module_set modules);
+kv_status kv_modules_parse(const char *list, kv_module_set *modules);
+
 /* One module of one layer. `in` is 0 where the layer has none such. */
 struct kv_site {
     uint32_t in;
@@ -27,7 +40,9 @@ struct kv_site {
     bool is_rare;
 };
 
-/* One allocation without pointers, so memcpy copies one and memcmp compares two. */
+bool kv_sites_equal(const struct kv_site *a, const struct kv_site *b, size_t count);
+
+/* One allocation without pointers, so memcpy copies one. */
 struct kv_lora_model {
     size_t bytes;
     kv_layout layout;
@@ -42,6 +57,8 @@ struct kv_lora_model {
 };
 
 kv_status kv_lora_model_copy(const kv_lora_model *model, kv_lora_model **copy);
+
+/* Of the layouts, only the layers' number and the parallel split count. */
 bool kv_lora_model_equal(const kv_lora_model *a, const kv_lora_model *b);
 
 /* The `lora.model` of a descriptor; NULL when memory runs out. */
@@ -70,6 +87,12 @@ struct kv_lora_cut {
     uint32_t experts;
 };
 
+/* The model's layers that a rank holds. */
+struct kv_range kv_lora_layers_of(const kv_lora_model *model, uint32_t rank);
+
+/* Whether the layout's ranks can divide the site among them. */
+kv_status kv_site_check_division(const struct kv_site *site, const kv_layout *layout, uint32_t module);
+
 /* False if the rank does not hold the layer, or the model has no such site. */
 bool kv_site_cut(const kv_lora_model *model, uint32_t rank, uint32_t layer, uint32_t module,
                  struct kv_lora_cut *cut);
@@ -79,7 +102,7 @@ struct kv_lora_paging {
     uint64_t slot_values;
     uint64_t slots_per_page;
     uint64_t page_bytes;
-    uint64_t widest; /* the values of the largest module at rank 1 */
+    uint64_t widest; /* the values at rank 1 of the largest module that is not rare */
 };
 
 struct kv_lora_paging kv_lora_paging_of(const kv_lora_model *model, uint32_t rank);
@@ -111,5 +134,9 @@ struct kv_spot {
  */
 uint32_t kv_lora_rows_place(const kv_lora_model *model, uint32_t rank, const struct kv_lora_row *rows,
                             size_t count, struct kv_spot *spots);
+
+/* The same, in pages of any geometry in which each row fits. */
+uint32_t kv_lora_rows_place_in(const kv_lora_model *model, uint32_t rank, const struct kv_lora_paging *paging,
+                               const struct kv_lora_row *rows, size_t count, struct kv_spot *spots);
 
 #endif

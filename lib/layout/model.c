@@ -10,9 +10,6 @@
 #define LAYER_KEYS \
     KV_KEYS("num_decoder_layers", "decoder_layers", "decoder_num_hidden_layers", "num_hidden_layers", \
             "n_layer", "num_layers", "n_layers", "num_transformer_layers", "num_blocks")
-#define QUERY_HEAD_KEYS \
-    KV_KEYS("decoder_attention_heads", "num_decoder_attention_heads", "decoder_num_attention_heads", \
-            "num_attention_heads", "n_head", "num_heads", "n_heads", "attention_heads", "num_query_heads")
 #define KV_HEAD_KEYS \
     KV_KEYS("decoder_num_key_value_heads", "num_key_value_heads", "num_kv_heads", "n_head_kv", "n_kv_heads", \
             "kv_n_heads", "num_query_groups")
@@ -99,10 +96,10 @@ static kv_status read_global_sizes(const struct kv_config *config, struct kv_lay
     return kv_config_number(config, KV_KEYS("global_head_dim"), &layer->head_dim);
 }
 
-static kv_status read_attention(const struct kv_config *config, struct kv_layer *layer)
+kv_status kv_model_read_attention(const struct kv_config *config, struct kv_layer *layer)
 {
     uint32_t query_heads = 0;
-    KV_TRY(kv_config_number(config, QUERY_HEAD_KEYS, &query_heads));
+    KV_TRY(kv_config_number(config, KV_QUERY_HEAD_KEYS, &query_heads));
     KV_TRY(read_kv_heads(config, query_heads, &layer->kv_heads));
     KV_TRY(read_head_dim(config, query_heads, &layer->head_dim));
     KV_TRY(kv_config_number(config, KV_KEYS("v_head_dim"), &layer->value_dim));
@@ -141,7 +138,7 @@ static kv_status read_layer(const struct kv_config *config, uint32_t layer_count
     if (!kv_layer_has_cache(layer))
         return KV_OK;
     KV_TRY(kv_config_number(config, KV_KEYS("kv_lora_rank"), &latent));
-    return latent ? read_mla(config, latent, layer) : read_attention(config, layer);
+    return latent ? read_mla(config, latent, layer) : kv_model_read_attention(config, layer);
 }
 
 static uint32_t flag_or(kv_numbers flag, uint32_t layer, uint32_t size)
@@ -177,7 +174,7 @@ static kv_status append_cross(const struct kv_config *config, enum kv_layer_kind
     if (kind != KV_LAYER_CROSS_ATTENTION && !(kind == KV_LAYER_ATTENTION && attends_to_encoder(config)))
         return KV_OK;
     struct kv_layer cross = {.kind = KV_LAYER_CROSS};
-    KV_TRY(read_attention(config, &cross));
+    KV_TRY(kv_model_read_attention(config, &cross));
     cross = with_flags(config, cross);
     KV_TRY(kv_config_number(config, KV_KEYS("cross_num_key_value_heads"), &cross.kv_heads));
     KV_TRY(kv_config_number(config, KV_KEYS("cross_head_dim"), &cross.head_dim));
@@ -185,7 +182,7 @@ static kv_status append_cross(const struct kv_config *config, enum kv_layer_kind
     return kv_layout_append(layout, &cross);
 }
 
-static kv_status read_depth(const struct kv_config *config, uint64_t *depth)
+kv_status kv_model_read_depth(const struct kv_config *config, uint64_t *depth)
 {
     uint32_t count = (uint32_t)kv_min(kv_config_listed_layers(config), UINT32_MAX);
     uint32_t attentions = 1;
@@ -198,14 +195,14 @@ static kv_status read_depth(const struct kv_config *config, uint64_t *depth)
     return kv_layout_check_depth(*depth);
 }
 
-static kv_status read_dtype(const struct kv_config *config, kv_layout *layout)
+kv_status kv_model_read_dtype(const struct kv_config *config, kv_dtype *dtype)
 {
     const char *name = "auto";
     KV_TRY(kv_json_string(config->root, "torch_dtype", &name));
     KV_TRY(kv_json_string(config->root, "dtype", &name));
     KV_TRY(kv_json_string(config->text, "torch_dtype", &name));
     KV_TRY(kv_json_string(config->text, "dtype", &name));
-    if (!kv_config_parse_dtype(name, &layout->dtype) && !config->options->dtype)
+    if (!kv_config_parse_dtype(name, dtype) && !config->options->dtype)
         return kv_fail(KV_INVALID,
                        "the model's dtype '%.40s' does not say what its cache holds; give --dtype", name);
     return KV_OK;
@@ -215,8 +212,8 @@ static kv_status read_dtype(const struct kv_config *config, kv_layout *layout)
 static kv_status read_model(struct kv_config *config, kv_layout *layout)
 {
     uint64_t depth = 0;
-    KV_TRY(read_depth(config, &depth));
-    KV_TRY(read_dtype(config, layout));
+    KV_TRY(kv_model_read_depth(config, &depth));
+    KV_TRY(kv_model_read_dtype(config, &layout->dtype));
     kv_layout_truncate(layout, 0);
     for (uint32_t index = 0; index < depth; index++) {
         struct kv_layer layer;
