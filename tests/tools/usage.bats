@@ -28,6 +28,19 @@ TOOLS=(kv-serve kv-send kv-recv kv-inspect kv-ctl kv-bench lora-load)
     refused 2 "needs --tokens" kv-ctl a fill s
     refused 2 "none of the verbs" kv-ctl a juggle
     refused 2 "one sequence" kv-recv a --from b s t --as u
+    refused 2 "needs --model" kv-serve --name a "${SMALL[@]}" --lora-size 1GiB
+    refused 2 "need --lora-size" kv-serve --name a --model llama-3.1-8b --lora-max-rank 8
+    refused 2 "--lora-size is '100%'" kv-serve --name a --lora-size 100%
+    refused 2 "--lora-device-size is '1.5module-layers'" kv-serve --name a --lora-device-size 1.5module-layers
+    refused 2 attn_x kv-serve --name a --model llama-3.1-8b --lora-size 1GiB --lora-modules attn_q,attn_x
+    refused 2 "give an adapter" lora-load - --task 1
+    refused 2 "only one of" lora-load a --task 1 --pin --evict
+    refused 2 "--task is given twice" lora-load a --task 1 --task 2 --evict
+    refused 2 "need --task" lora-load a -o out.safetensors
+    refused 2 "go with --check" lora-load a x --tp 2
+    refused 2 "and --model" lora-load --check x
+    refused 2 "names one adapter" lora-load ./x ./y --task 1
+    refused 2 "needs a running pool" lora-load ./x -
 }
 
 @test "installed tools find their library, and a program builds against it" {
