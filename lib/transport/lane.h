@@ -11,7 +11,7 @@
 #include <sys/uio.h>
 
 #define KV_LANE_NAME_BYTES 96
-#define KV_MOST_PARTS 16 /* as many as UCX gathers in one operation */
+#define KV_MOST_GATHERED 16 /* as many as UCX gathers in one operation */
 
 enum kv_lane_kind { KV_CHANNEL_LANE, KV_RING_LANE, KV_UCX_LANE, KV_CUSTOM_LANE, KV_LANE_KINDS };
 
