@@ -207,7 +207,7 @@ static void *run(void *argument)
     kv_change_abort(session->node->pool, &session->change,
                     kv_fail(KV_CANCELLED, "rank 0 has given up the transfer"));
     kv_import_end(session, KV_OK);
-    kv_load_end(session, kv_fail(KV_CANCELLED, "the client has gone, or has run out of time"));
+    kv_task_load_end(session, kv_fail(KV_CANCELLED, "the client has gone, or has run out of time"));
     kv_sender_disconnect(session);
     kv_lanes_close(session->lanes);
     kv_convoy_leave(session);

@@ -68,7 +68,7 @@ struct kv_change {
 };
 
 struct kv_arrival;
-struct kv_load;
+struct kv_task_load;
 
 struct kv_session {
     struct kv_node *node;
@@ -88,7 +88,7 @@ struct kv_session {
     bool confirmed;
     struct kv_nonce tied_offer;
     struct kv_arrival *import;
-    struct kv_load *load;
+    struct kv_task_load *load;
 };
 
 /* Reads session->request, and writes session->reply. */

@@ -24,7 +24,7 @@ static void put_ids(struct kv_message *message, json_t *set)
         kv_put_text(message, json_object_iter_key(at));
 }
 
-static kv_status reserve(struct kv_session *session, struct kv_load *load)
+static kv_status reserve(struct kv_session *session, struct kv_task_load *load)
 {
     struct kv_round *round = &load->round;
     struct kv_message *request = kv_round_request(round, 0);
@@ -49,14 +49,14 @@ static kv_status reserve(struct kv_session *session, struct kv_load *load)
     return KV_OK;
 }
 
-static kv_status spare(struct kv_load *load, const char *task)
+static kv_status spare(struct kv_task_load *load, const char *task)
 {
     return json_object_get(load->spared, task)
                ? kv_fail(KV_BUSY, "task '%s' must give way on one rank, and is in use on another", task)
                : add_id(load->spared, task);
 }
 
-static kv_status share_victims(struct kv_load *load)
+static kv_status share_victims(struct kv_task_load *load)
 {
     struct kv_round *round = &load->round;
     if (round->size == 1 || json_object_size(load->victims) == 0)
@@ -74,7 +74,7 @@ static kv_status share_victims(struct kv_load *load)
     return KV_OK;
 }
 
-static kv_status agree_on_victims(struct kv_session *session, struct kv_load *load)
+static kv_status agree_on_victims(struct kv_session *session, struct kv_task_load *load)
 {
     size_t spared;
     json_object_clear(load->spared);
@@ -86,7 +86,7 @@ static kv_status agree_on_victims(struct kv_session *session, struct kv_load *lo
     return KV_OK;
 }
 
-static kv_status try_to_stage(struct kv_session *session, struct kv_load *load, bool *is_contended)
+static kv_status try_to_stage(struct kv_session *session, struct kv_task_load *load, bool *is_contended)
 {
     struct kv_node *node = session->node;
     KV_TRY(kv_round_open(&load->round, node, session->deadline));
@@ -101,7 +101,7 @@ static kv_status try_to_stage(struct kv_session *session, struct kv_load *load, 
     return status;
 }
 
-static kv_status read_request(struct kv_session *session, struct kv_load *load)
+static kv_status read_request(struct kv_session *session, struct kv_task_load *load)
 {
     const kv_lora_model *model = kv_lora_cache_model(session->node->lora);
     struct kv_lora_manifest manifest;
@@ -116,7 +116,7 @@ static kv_status read_request(struct kv_session *session, struct kv_load *load)
     return KV_OK;
 }
 
-static kv_status begin(struct kv_session *session, struct kv_load *load)
+static kv_status begin(struct kv_session *session, struct kv_task_load *load)
 {
     load->victims = json_object();
     load->spared = json_object();
@@ -136,9 +136,9 @@ static kv_status begin(struct kv_session *session, struct kv_load *load)
     }
 }
 
-kv_status kv_load_end(struct kv_session *session, kv_status status)
+kv_status kv_task_load_end(struct kv_session *session, kv_status status)
 {
-    struct kv_load *load = session->load;
+    struct kv_task_load *load = session->load;
     if (!load)
         return status;
     status = kv_round_close(&load->round, status);
@@ -155,17 +155,17 @@ kv_status kv_load_end(struct kv_session *session, kv_status status)
 
 kv_status kv_handle_begin_load(struct kv_session *session)
 {
-    kv_load_end(session, kv_fail(KV_CANCELLED, "the client has begun another load"));
+    kv_task_load_end(session, kv_fail(KV_CANCELLED, "the client has begun another load"));
     KV_TRY(kv_node_check_lora(session->node));
     KV_TRY(kv_node_check_serving(session->node));
     session->load = calloc(1, sizeof *session->load);
     if (!session->load)
         return kv_fail_memory();
     kv_status status = begin(session, session->load);
-    return status ? kv_load_end(session, status) : KV_OK;
+    return status ? kv_task_load_end(session, status) : KV_OK;
 }
 
-static const char *outcome_of(const struct kv_load *load)
+static const char *outcome_of(const struct kv_task_load *load)
 {
     const struct kv_standing *before = &load->before;
     if (before->has_other_weights)
@@ -173,7 +173,7 @@ static const char *outcome_of(const struct kv_load *load)
     return before->ranks == 0 ? "loaded" : before->ranks < load->round.size ? "repaired" : "unchanged";
 }
 
-static void report(struct kv_session *session, const struct kv_load *load)
+static void report(struct kv_session *session, const struct kv_task_load *load)
 {
     kv_task_info info = {.size = sizeof info};
     kv_lora_get_task(session->node->lora, load->task, &info);
@@ -189,7 +189,7 @@ static void report(struct kv_session *session, const struct kv_load *load)
            load->before.hash, json_object_size(load->victims));
 }
 
-static kv_status check_and_commit(struct kv_session *session, struct kv_load *load)
+static kv_status check_and_commit(struct kv_session *session, struct kv_task_load *load)
 {
     struct kv_round *round = &load->round;
     if (!kv_get(&session->request))
@@ -207,5 +207,5 @@ kv_status kv_handle_end_load(struct kv_session *session)
 {
     if (!session->load)
         return kv_fail(KV_INVALID, "this connection has begun no load");
-    return kv_load_end(session, check_and_commit(session, session->load));
+    return kv_task_load_end(session, check_and_commit(session, session->load));
 }

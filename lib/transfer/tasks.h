@@ -38,7 +38,7 @@ struct kv_standing {
 };
 
 /* Rank 0's side of a load, from its staging to its end. */
-struct kv_load {
+struct kv_task_load {
     struct kv_round round;
     struct kv_nonce nonce;
     char task[KV_LABEL_BYTES];
@@ -70,7 +70,7 @@ void kv_standing_add(struct kv_standing *standing, uint32_t rank, struct kv_mess
 /* task_load.c and task_admin.c: what is asked of rank 0. */
 kv_handler kv_handle_begin_load, kv_handle_end_load;
 kv_handler kv_handle_lora_model, kv_handle_describe_lora, kv_handle_change_task;
-kv_status kv_load_end(struct kv_session *session, kv_status status);
+kv_status kv_task_load_end(struct kv_session *session, kv_status status);
 kv_status kv_lora_gather(struct kv_round *round, bool with_tasks, json_t **lora);
 
 /* Commits, unless the client has hung up. */
