@@ -43,8 +43,8 @@ static kv_status check_apart(const kv_operand *operand, const struct kv_rows_at 
                    name, bytes);
 }
 
-kv_status kv_operand_read(const kv_operand *operand, const char *name, uint64_t tokens,
-                          struct kv_rows_at *rows)
+kv_status kv_operand_read_up_to(const kv_operand *operand, const char *name, uint64_t tokens,
+                                uint32_t most_dim, struct kv_rows_at *rows)
 {
     if (!operand->base)
         return kv_fail(KV_INVALID, "the %s are missing", name);
@@ -53,9 +53,9 @@ kv_status kv_operand_read(const kv_operand *operand, const char *name, uint64_t 
     if (operand->heads == 0 || operand->heads > MOST_HEADS)
         return kv_fail(KV_INVALID, "the %s have %" PRIu64 " heads, and need from 1 to %d", name,
                        operand->heads, MOST_HEADS);
-    if (operand->dim == 0 || operand->dim > KV_MOST_HEAD_DIM)
-        return kv_fail(KV_INVALID, "the %s have a dim of %" PRIu64 ", and need one from 1 to %d", name,
-                       operand->dim, KV_MOST_HEAD_DIM);
+    if (operand->dim == 0 || operand->dim > most_dim)
+        return kv_fail(KV_INVALID, "the %s have a dim of %" PRIu64 ", and need one from 1 to %u", name,
+                       operand->dim, most_dim);
     if (operand->tokens < tokens)
         return kv_fail(KV_INVALID, "the %s have %" PRIu64 " tokens, and need %" PRIu64, name, operand->tokens,
                        tokens);

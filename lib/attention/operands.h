@@ -5,8 +5,14 @@
 #include "attention.h"
 
 /* Checks one that must have at least `tokens`, and gives its strides their defaults. `name` is a plural. */
-kv_status kv_operand_read(const kv_operand *operand, const char *name, uint64_t tokens,
-                          struct kv_rows_at *rows);
+kv_status kv_operand_read_up_to(const kv_operand *operand, const char *name, uint64_t tokens,
+                                uint32_t most_dim, struct kv_rows_at *rows);
+
+static inline kv_status kv_operand_read(const kv_operand *operand, const char *name, uint64_t tokens,
+                                        struct kv_rows_at *rows)
+{
+    return kv_operand_read_up_to(operand, name, tokens, KV_MOST_HEAD_DIM, rows);
+}
 
 /* `source` says where the wanted number comes from. */
 kv_status kv_operand_check_shape(const kv_operand *operand, const char *name, uint64_t heads, uint64_t dim,

@@ -266,6 +266,7 @@ kv_status kv_step_download(kv_step *step, const char *name, void *stream)
     uint64_t bytes =
         bytes_of(buffers, id) / buffers->most[specs[id].axes[0]] * buffers->now[specs[id].axes[0]];
     uintptr_t target = buffers->outputs.host_on_device + (buffers->device[id] - buffers->outputs.device);
-    return buffers->pool->device.gpu ? kv_buffers_copy(buffers, buffers->device[id], target, bytes, stream)
-                                     : KV_OK;
+    return buffers->pool->device.gpu
+               ? kv_stream_copy(&buffers->pool->device, buffers->device[id], target, bytes, stream)
+               : KV_OK;
 }

@@ -182,7 +182,7 @@ kv_status kv_moves_of_rows(struct kv_buffers *buffers, const struct kv_moves *mo
                            uintptr_t to, uint64_t dim, kv_dtype dtype, void *stream);
 
 /* Adjacent bytes, a multiple of 2. */
-kv_status kv_buffers_copy(struct kv_buffers *buffers, uintptr_t from, uintptr_t to, uint64_t bytes,
-                          void *stream);
+kv_status kv_stream_copy(struct kv_device *device, uintptr_t from, uintptr_t to, uint64_t bytes,
+                         void *stream);
 
 #endif

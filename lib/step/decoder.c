@@ -130,9 +130,9 @@ kv_status kv_step_copy_for_decoder(kv_step *step, const kv_step_plan *plan, void
     struct kv_buffers *buffers = &step->buffers;
     uint64_t first = (uint64_t)kv_step_ints(step, KV_QUERY_INDPTR)[plan->contexts];
     if (plan->decoder_positions)
-        KV_TRY(kv_buffers_copy(buffers, (uintptr_t)plan->decoder_positions,
-                               buffers->device[KV_POSITION_IDS] + first * sizeof(int32_t),
-                               (buffers->now[KV_N_TOKENS] - first) * sizeof(int32_t), stream));
+        KV_TRY(kv_stream_copy(&buffers->pool->device, (uintptr_t)plan->decoder_positions,
+                              buffers->device[KV_POSITION_IDS] + first * sizeof(int32_t),
+                              (buffers->now[KV_N_TOKENS] - first) * sizeof(int32_t), stream));
     if (!(buffers->flags & KV_WITH_BEAMS))
         return KV_OK;
     KV_TRY(reset_indirection(step, stream));

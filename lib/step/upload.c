@@ -26,7 +26,7 @@ kv_status kv_arena_create(struct kv_arena *arena, struct kv_device *device, unsi
     if (sides & KV_ON_HOST || !device->gpu) {
         void *host = mmap(NULL, arena->bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
         if (host == MAP_FAILED)
-            return kv_fail_errno("cannot allocate %s for a step's buffers", kv_size_text(arena->bytes).text);
+            return kv_fail_errno("cannot allocate %s for buffers", kv_size_text(arena->bytes).text);
         arena->host = host;
     }
     if (sides & KV_PINNED)
@@ -98,13 +98,12 @@ kv_status kv_moves_of_rows(struct kv_buffers *buffers, const struct kv_moves *mo
     return kv_device_place(&buffers->pool->device, stream, &placing);
 }
 
-kv_status kv_buffers_copy(struct kv_buffers *buffers, uintptr_t from, uintptr_t to, uint64_t bytes,
-                          void *stream)
+kv_status kv_stream_copy(struct kv_device *device, uintptr_t from, uintptr_t to, uint64_t bytes, void *stream)
 {
     for (uint64_t done = 0; done < bytes; done += LARGEST_COPY) {
         struct kv_placing placing =
             of_rows(from + done, to + done, kv_min(bytes - done, LARGEST_COPY) / 2, KV_F16, 1);
-        KV_TRY(kv_device_place(&buffers->pool->device, stream, &placing));
+        KV_TRY(kv_device_place(device, stream, &placing));
     }
     return KV_OK;
 }
