@@ -8,6 +8,7 @@
 #include "device/batch.h"
 #include "device/digest.h"
 #include "device/host_boxes.h"
+#include "device/lora/host.h"
 
 #include <fcntl.h>
 #include <string.h>
@@ -218,4 +219,6 @@ const struct kv_device_ops kv_host_ops = {
     .merge = kv_host_merge,
     .rotate = kv_host_rotate,
     .attention_scratch = kv_host_attention_scratch,
+    .adapt = kv_host_adapt,
+    .adapt_scratch = kv_host_adapt_scratch,
 };

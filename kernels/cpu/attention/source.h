@@ -4,7 +4,6 @@
 
 #include "cpu/attention/rows.h"
 
-#define QUAD 4
 #define KEYS_IN_A_LAP 8
 
 /* Heads of this size get loops of their own. */
