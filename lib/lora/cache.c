@@ -195,3 +195,33 @@ const kv_lora_model *kv_lora_cache_model(const kv_lora_cache *cache)
 {
     return cache ? cache->model : NULL;
 }
+
+const kv_pool *kv_lora_cache_pool(const kv_lora_cache *cache)
+{
+    return cache->pool;
+}
+
+kv_status kv_lora_cache_check(const kv_lora_model *model, const kv_lora_options *options, bool on_gpus)
+{
+    KV_REQUIRE(model);
+    kv_lora_options given;
+    KV_READ_OPTIONS(given, options);
+    KV_TRY(kv_tier_size_check(given.host, KV_HOST_TIER));
+    KV_TRY(kv_tier_size_check(given.device, KV_DEVICE_TIER));
+    if (!kv_tier_size_is_set(given.host))
+        given.host.bytes = DEFAULT_HOST_BYTES;
+
+    uint64_t available = kv_available_memory();
+    uint64_t bytes = 0;
+    for (uint32_t rank = 0; rank < kv_layout_ranks(&model->layout); rank++) {
+        struct kv_lora_paging paging = kv_lora_paging_of(model, rank);
+        uint64_t pages = kv_tier_count_pages(given.host, &paging, available);
+        if (!on_gpus && kv_tier_size_is_set(given.device))
+            pages = kv_add(pages, kv_tier_count_pages(given.device, &paging, available));
+        bytes = kv_add(bytes, kv_multiply(pages, paging.page_bytes));
+    }
+    if (bytes > available)
+        return kv_fail(KV_NO_MEMORY, "the adapter cache needs %s of host memory, and %s are available",
+                       kv_size_text(bytes).text, kv_size_text(available).text);
+    return KV_OK;
+}

@@ -13,6 +13,8 @@ struct kv_lora_hold;
 /* NULL if the cache is disabled. */
 const kv_lora_model *kv_lora_cache_model(const kv_lora_cache *cache);
 
+const kv_pool *kv_lora_cache_pool(const kv_lora_cache *cache);
+
 /* The `lora` of a descriptor, for this rank; NULL when memory runs out. */
 json_t *kv_lora_to_json(kv_lora_cache *cache, bool with_tasks);
 
