@@ -117,6 +117,7 @@ int main(int argc, char **argv)
     if (!is_one_rank) {
         check_name_is_free();
         exit_on_failure(kv_pool_check(self.layout, &self.pool_options));
+        check_lora_memory();
     }
     if (self.as_daemon)
         daemon_start();

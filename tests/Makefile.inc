@@ -1,5 +1,5 @@
 # Tests that need no device; those that run on both kinds; and those for GPUs alone.
-host_programs = tests/c/adapters tests/c/descriptors tests/c/kernels
+host_programs = tests/c/adapters tests/c/descriptors tests/c/kernels tests/c/tasks
 host_scripts = bench capacity hosts inspect models operations partition sequences-files soak steps trtllm usage wire
 device_programs = tests/c/layers tests/c/leases tests/c/moves tests/c/planner tests/c/pool tests/c/sharing \
 	tests/c/staging tests/c/transceiver tests/c/transfers
@@ -49,6 +49,9 @@ tests_c_descriptors_LDADD = $(TEST_LIBS)
 
 tests_c_kernels_CPPFLAGS = $(TEST_CPPFLAGS)
 tests_c_kernels_LDADD = $(TEST_LIBS)
+
+tests_c_tasks_CPPFLAGS = $(TEST_CPPFLAGS)
+tests_c_tasks_LDADD = $(TEST_LIBS)
 
 tests_c_layers_CPPFLAGS = $(TEST_CPPFLAGS)
 tests_c_layers_LDADD = $(TEST_LIBS)

@@ -2,6 +2,8 @@
 #include "common/layout_flags.h"
 #include "serve/serve.h"
 
+#include <string.h>
+
 static kv_tier_size host;
 static kv_tier_size device;
 
@@ -42,6 +44,16 @@ void plan_lora_cache(void)
     if (!layout_options.model)
         usage_error("--lora-size needs --model, from which the shapes of the modules come");
     self.lora_model = lora_model_from_flags(self.layout);
+}
+
+/* Whether "auto" finds a GPU is known only after the fork, and then each rank checks its own part. */
+void check_lora_memory(void)
+{
+    const char *named = self.pool_options.device;
+    bool on_gpus = !named || strcmp(named, "cpu") != 0;
+    kv_lora_options options = rank_options(on_gpus);
+    if (self.lora_model)
+        exit_on_failure(kv_lora_cache_check(self.lora_model, &options, on_gpus));
 }
 
 kv_status create_lora_cache(void)

@@ -33,6 +33,7 @@ int serve_one_rank(const kv_group_options *job);
 /* lora.c. The first refuses bad flags, and comes before the ranks are forked. */
 extern const struct flag lora_size_flags[];
 void plan_lora_cache(void);
+void check_lora_memory(void); /* for all ranks on this host */
 kv_status create_lora_cache(void);
 
 /* log.c */
