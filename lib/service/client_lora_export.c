@@ -135,7 +135,7 @@ static kv_status await_row(struct gathering *gathering, uint32_t rank, const str
         return KV_OK;
     KV_TRY(kv_channel_await(&source->link->channel, reply, deadline));
     source->share = kv_get_bytes(reply, &bytes);
-    reply->spoiled = reply->spoiled || bytes != kv_row_bytes(gathering->model, rank, row);
+    reply->spoiled = reply->spoiled || bytes != kv_share_of_row_bytes(gathering->model, rank, row);
     return kv_message_check(reply);
 }
 

@@ -42,7 +42,7 @@ struct delivery {
 
 static uint64_t bytes_of_row(const struct loading *loading, uint32_t rank, size_t row)
 {
-    return kv_row_bytes(loading->client->lora_model, rank, &loading->manifest.rows[row]);
+    return kv_share_of_row_bytes(loading->client->lora_model, rank, &loading->manifest.rows[row]);
 }
 
 static kv_status cut_batch(struct loading *loading, struct delivery *delivery, uint64_t *bytes)

@@ -31,7 +31,7 @@ kv_status kv_get_manifest(struct kv_message *message, const kv_lora_model *model
     return kv_lora_rows_check(model, manifest->rows, manifest->row_count);
 }
 
-uint64_t kv_row_bytes(const kv_lora_model *model, uint32_t rank, const struct kv_lora_row *row)
+uint64_t kv_share_of_row_bytes(const kv_lora_model *model, uint32_t rank, const struct kv_lora_row *row)
 {
     struct kv_lora_cut cut;
     if (!kv_site_cut(model, rank, row->layer, row->module, &cut))
@@ -121,7 +121,7 @@ static kv_status read_row(struct kv_session *session, struct kv_lora_hold *hold,
         const struct kv_lora_row *row = &manifest->rows[i];
         if (row->layer != layer || row->module != module)
             continue;
-        uint64_t bytes = kv_row_bytes(kv_lora_cache_model(node->lora), node->pool->rank, row);
+        uint64_t bytes = kv_share_of_row_bytes(kv_lora_cache_model(node->lora), node->pool->rank, row);
         char *room = kv_put_room(&session->reply, bytes);
         return !room ? kv_fail_memory() : bytes ? kv_lora_read_row(hold, i, room) : KV_OK;
     }

@@ -64,7 +64,7 @@ static void await_share(struct kv_task_change *change, const struct kv_lora_mani
         if (!targets[i])
             continue;
         row->next = targets[i];
-        row->bytes = kv_row_bytes(kv_lora_cache_model(node->lora), node->pool->rank, &manifest->rows[i]);
+        row->bytes = kv_share_of_row_bytes(kv_lora_cache_model(node->lora), node->pool->rank, &manifest->rows[i]);
         change->bytes += row++->bytes;
     }
     pthread_mutex_lock(&node->shares_lock);

@@ -57,7 +57,7 @@ kv_status kv_get_manifest(struct kv_message *message, const kv_lora_model *model
 kv_status kv_node_check_lora(const struct kv_node *node);
 
 /* Of a rank's share of the row; 0 for another stage's. */
-uint64_t kv_row_bytes(const kv_lora_model *model, uint32_t rank, const struct kv_lora_row *row);
+uint64_t kv_share_of_row_bytes(const kv_lora_model *model, uint32_t rank, const struct kv_lora_row *row);
 
 /* task_member.c: what rank 0 asks of every rank. */
 kv_handler kv_handle_stage_load, kv_handle_stage_victims, kv_handle_check_load, kv_handle_stage_task,
