@@ -41,6 +41,16 @@ static char *map_shared(size_t bytes)
     return area;
 }
 
+void *area_create(size_t bytes)
+{
+    return memset(map_shared(bytes), 1, bytes);
+}
+
+void area_free(void *area, size_t bytes)
+{
+    munmap(area, (bytes + HUGE_PAGE - 1) / HUGE_PAGE * HUGE_PAGE);
+}
+
 struct buffers buffers_create(size_t bytes)
 {
     struct buffers buffers = {map_shared(bytes), map_shared(bytes), bytes};

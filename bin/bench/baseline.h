@@ -5,6 +5,10 @@
 
 #include "bench/bench.h"
 
+/* The same kind of memory as a pool's, with every page there. */
+void *area_create(size_t bytes);
+void area_free(void *area, size_t bytes);
+
 /* Shared with the processes that are forked afterwards. */
 struct buffers {
     char *source;

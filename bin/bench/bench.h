@@ -48,10 +48,14 @@ struct bench_settings {
 
     uint64_t transfers; /* these three are for the soak */
     uint32_t concurrency;
-    uint64_t seed;
+    uint64_t seed; /* also for the churn of adapters */
+
+    uint32_t adapters;
+    const char *folder; /* that is removed at the end */
 };
 
 void bench_attention(const struct bench_settings *settings);
+void bench_lora(const struct bench_settings *settings);
 void bench_transfer(const struct bench_settings *settings);
 void bench_peer(const struct bench_settings *settings);
 void bench_pool(const struct bench_settings *settings);

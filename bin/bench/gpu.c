@@ -73,6 +73,18 @@ void gpu_free(void *memory)
     CUDA(cuMemFree, (CUdeviceptr)memory);
 }
 
+void *gpu_allocate_pinned(size_t bytes)
+{
+    void *memory;
+    CUDA(cuMemHostAlloc, &memory, bytes, 0);
+    return memory;
+}
+
+void gpu_free_pinned(void *memory)
+{
+    CUDA(cuMemFreeHost, memory);
+}
+
 void gpu_finish(void)
 {
     CUDA(cuStreamSynchronize, NULL);
@@ -97,6 +109,70 @@ double gpu_time_copy(void *to, const void *from, size_t bytes, unsigned times)
         CUDA(cuMemcpyDtoDAsync, (CUdeviceptr)to, (CUdeviceptr)from, bytes, NULL);
     gpu_finish();
     return (now_seconds() - began) / times;
+}
+
+void *gpu_stream_create(void)
+{
+    CUstream stream;
+    CUDA(cuStreamCreateWithPriority, &stream, CU_STREAM_NON_BLOCKING, 0);
+    return stream;
+}
+
+void gpu_stream_finish(void *stream)
+{
+    CUDA(cuStreamSynchronize, stream);
+}
+
+void gpu_stream_destroy(void *stream)
+{
+    CUDA(cuStreamDestroy, stream);
+}
+
+/* An engine makes these calls, and libkv does not. */
+/* clang-format off */
+#define GRAPH_FUNCTIONS(X) \
+    X(cuGraphDestroy) X(cuGraphExecDestroy) X(cuGraphInstantiateWithFlags) X(cuGraphLaunch) \
+    X(cuStreamBeginCapture) X(cuStreamEndCapture)
+/* clang-format on */
+
+static struct {
+    GRAPH_FUNCTIONS(KV_LIBRARY_MEMBER)
+} graphs;
+
+#define GRAPHS(call, ...) check(graphs.call(__VA_ARGS__), #call)
+
+void gpu_graph_begin(void *stream)
+{
+    struct kv_library library = {.name = "libcuda.so.1"};
+    kv_library_open(&library);
+#define FIND(name) KV_LIBRARY_FIND(&library, graphs, name)
+    GRAPH_FUNCTIONS(FIND)
+#undef FIND
+    if (*library.problem) {
+        complain("%s", library.problem);
+        exit(EXIT_CANNOT);
+    }
+    GRAPHS(cuStreamBeginCapture, stream, CU_STREAM_CAPTURE_MODE_GLOBAL);
+}
+
+void *gpu_graph_end(void *stream)
+{
+    CUgraph captured;
+    CUgraphExec graph;
+    GRAPHS(cuStreamEndCapture, stream, &captured);
+    GRAPHS(cuGraphInstantiateWithFlags, &graph, captured, 0);
+    GRAPHS(cuGraphDestroy, captured);
+    return graph;
+}
+
+void gpu_graph_launch(void *graph, void *stream)
+{
+    GRAPHS(cuGraphLaunch, graph, stream);
+}
+
+void gpu_graph_free(void *graph)
+{
+    GRAPHS(cuGraphExecDestroy, graph);
 }
 
 static void add_copy(const struct order *order, struct answer *answer)

@@ -30,6 +30,16 @@ void gpu_free(void *memory)
     refuse(memory);
 }
 
+void *gpu_allocate_pinned(size_t bytes)
+{
+    refuse(&bytes);
+}
+
+void gpu_free_pinned(void *memory)
+{
+    refuse(memory);
+}
+
 void gpu_finish(void)
 {
     refuse(NULL);
@@ -50,6 +60,42 @@ double gpu_time_copy(void *to, const void *from, size_t bytes, unsigned times)
 {
     (void)from, (void)bytes, (void)times;
     refuse(to);
+}
+
+void *gpu_stream_create(void)
+{
+    refuse(NULL);
+}
+
+void gpu_stream_finish(void *stream)
+{
+    refuse(stream);
+}
+
+void gpu_stream_destroy(void *stream)
+{
+    refuse(stream);
+}
+
+void gpu_graph_begin(void *stream)
+{
+    refuse(stream);
+}
+
+void *gpu_graph_end(void *stream)
+{
+    refuse(stream);
+}
+
+void gpu_graph_launch(void *graph, void *stream)
+{
+    (void)stream;
+    refuse(graph);
+}
+
+void gpu_graph_free(void *graph)
+{
+    refuse(graph);
 }
 
 void gpu_start(struct content *content)

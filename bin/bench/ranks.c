@@ -14,7 +14,7 @@
 kv_server_options rank_serving = {sizeof rank_serving, .listen = "127.0.0.1:0"};
 
 /* Staging is shared memory, so that a peer can map it; the pool, which is too, does not count. */
-static uint64_t private_bytes(void)
+uint64_t private_bytes(void)
 {
     FILE *maps = fopen("/proc/self/smaps", "re");
     char line[512];
@@ -32,7 +32,7 @@ static uint64_t private_bytes(void)
 }
 
 /* Unlike resident memory, this leaves out what the allocator keeps for later. */
-static uint64_t heap_bytes(void)
+uint64_t heap_bytes(void)
 {
 #ifdef HAVE_MALLINFO2
     struct mallinfo2 heap = mallinfo2();
@@ -42,7 +42,7 @@ static uint64_t heap_bytes(void)
 #endif
 }
 
-static uint64_t open_files(void)
+uint64_t open_files(void)
 {
     DIR *folder = opendir("/proc/self/fd");
     uint64_t count = 0;

@@ -77,4 +77,9 @@ struct answers ranks_hear(const struct ranks *ranks);
 void ranks_order_on_gpu(const struct ranks *ranks, enum order_kind kind);
 void ranks_stop(struct ranks *ranks);
 
+/* Of the calling process. */
+uint64_t private_bytes(void);
+uint64_t heap_bytes(void);
+uint64_t open_files(void);
+
 #endif
