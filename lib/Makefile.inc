@@ -289,8 +289,9 @@ libkv_internal_la_SOURCES += lib/transport/ucx_absent.c
 endif
 
 if HAVE_CUDA
-nodist_libkv_internal_la_SOURCES += kernels/cuda/attention_image.c kernels/cuda/kernels_image.c
+nodist_libkv_internal_la_SOURCES += $(cuda_images)
 libkv_internal_la_SOURCES += \
+	lib/device/cuda/adapt.c \
 	lib/device/cuda/api.c \
 	lib/device/cuda/api.h \
 	lib/device/cuda/attend.c \
@@ -322,8 +323,10 @@ cuda_kernel_files = \
 	kernels/cuda/hash.cuh \
 	kernels/cuda/jobs.h \
 	kernels/cuda/kernels.cu \
+	kernels/cuda/operands.cuh \
 	kernels/cuda/packs.cuh \
 	kernels/cuda/place.cuh \
+	kernels/cuda/ptx.cuh \
 	kernels/cuda/tiles.cuh
 
 cuda_attention_files = \
@@ -337,8 +340,18 @@ cuda_attention_files = \
 	kernels/cuda/attention/softmax.cuh \
 	kernels/cuda/attention/tiling.h \
 	kernels/cuda/attention/values.cuh \
-	kernels/cuda/attention/widen.cuh \
-	kernels/cuda/ptx.cuh
+	kernels/cuda/attention/widen.cuh
+
+cuda_lora_files = \
+	kernels/cuda/lora.cu \
+	kernels/cuda/lora/crew.cuh \
+	kernels/cuda/lora/expand.cuh \
+	kernels/cuda/lora/fragments.cuh \
+	kernels/cuda/lora/launch.h \
+	kernels/cuda/lora/plain.cuh \
+	kernels/cuda/lora/shrink.cuh
+
+cuda_images = kernels/cuda/attention_image.c kernels/cuda/kernels_image.c kernels/cuda/lora_image.c
 
 cuda_common_files = kernels/cuda/compile.sh kernels/formats.h kernels/scalar.h $(cuda_kernel_files)
 compile_cuda = $(MKDIR_P) kernels/cuda && sh $(srcdir)/kernels/cuda/compile.sh $(NVCC) $(srcdir) kernels/cuda
@@ -351,8 +364,11 @@ kernels/cuda/attention_image.c: $(cuda_common_files) $(cuda_attention_files) ker
 		kernels/sight.h
 	$(AM_V_GEN)$(compile_cuda) attention
 
+kernels/cuda/lora_image.c: $(cuda_common_files) $(cuda_lora_files) kernels/lora.h lib/include/kv/lora.h
+	$(AM_V_GEN)$(compile_cuda) lora
+
 CLEANFILES += kernels/cuda/*_image.c kernels/cuda/*.fatbin kernels/cuda/*.ptxas
-EXTRA_DIST += kernels/cuda/compile.sh $(cuda_kernel_files) $(cuda_attention_files)
+EXTRA_DIST += kernels/cuda/compile.sh $(cuda_kernel_files) $(cuda_attention_files) $(cuda_lora_files)
 
 if HAVE_AVX2
 noinst_LTLIBRARIES += libkv-avx2.la

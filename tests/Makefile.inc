@@ -17,7 +17,7 @@ if HAVE_CUDA
 images_library = $(abs_builddir)/tests/libkv-images.so
 shared_images = $(KEEP_LIBRARIES) $(images_library)
 CLEANFILES += $(images_library)
-$(images_library): kernels/cuda/attention_image.c kernels/cuda/kernels_image.c
+$(images_library): $(cuda_images)
 	$(AM_V_GEN)$(MKDIR_P) tests && $(CC) -shared -fPIC -o $@ $^
 endif
 

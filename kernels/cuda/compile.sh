@@ -6,12 +6,16 @@ nvcc=$1 root=$2 out=$3/$4 name=$4
 shift 4
 
 # Code for X.0 runs on every X.Y, so one target for each major version from 8 covers all that this nvcc knows.
-# All are made from the PTX of the oldest, which halves the time, and which also serves the GPUs after them.
-targets=$("$nvcc" --list-gpu-code | sed -nE 's/^sm_([89]0|[1-9][0-9]0)$/,&/p' | tr -d '\n')
-[ -z "${KV_CUDA_TARGETS:-}" ] || targets=$(echo ",$KV_CUDA_TARGETS" | sed 's/,/,sm_/g')
+# From 9 on they are made from one PTX, which saves time, and which also serves the GPUs after them.
+targets=${KV_CUDA_TARGETS:-$("$nvcc" --list-gpu-code | sed -nE 's/^sm_([89]0|[1-9][0-9]0)$/\1/p')}
+older='' newer=''
+for target in $(echo "$targets" | tr , ' '); do
+    if [ "$target" -lt 90 ]; then older=$older,sm_$target; else newer=$newer,sm_$target; fi
+done
+[ -z "$older" ] || set -- "$@" --generate-code "arch=compute_80,code=[${older#,}]"
 
 "$nvcc" -fatbin -std=c++17 --threads 0 --Werror all-warnings -Xptxas --verbose -Xfatbin --compress-all "$@" \
-    --gpu-architecture compute_80 --gpu-code "compute_80$targets" \
+    --generate-code "arch=compute_90,code=[compute_90$newer]" \
     -I"$root/kernels" -I"$root/lib/include" "$root/kernels/cuda/$name.cu" -o "$out.fatbin" >"$out.ptxas" 2>&1 || {
     cat "$out.ptxas" >&2
     exit 1

@@ -33,6 +33,7 @@ PLACING_KERNEL kv_place_copy(const __grid_constant__ kv_cuda_placing placing)
 {
     for_each_placed_tile(placing,
                          [&](uint32_t tile, const shifts &by) { copy_tile(placing.job.rows, tile, by); });
+    __threadfence(); // a kernel that starts early reads its plan without awaiting this one
 }
 
 PLACING_KERNEL kv_place_convert(const __grid_constant__ kv_cuda_placing placing)

@@ -1,4 +1,4 @@
-// The instructions of sm_80 that CUDA C++ has no plain words for. A TYPE is KV_F16 or KV_BF16, and a pair is
+// The instructions that CUDA C++ has no plain words for. A TYPE is KV_F16 or KV_BF16, and a pair is
 // two values of it in a word, the first in the low half.
 #ifndef KV_KERNELS_CUDA_PTX_CUH
 #define KV_KERNELS_CUDA_PTX_CUH
@@ -14,6 +14,23 @@ static __device__ __forceinline__ char *dynamic_shared_memory()
 static __device__ __forceinline__ uint32_t shared_address(const void *pointer)
 {
     return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// From sm_90 on, a kernel that is launched early starts once all blocks before it on its stream have admitted
+// it or ended. It must then await them before it touches what they use, and in at least one block in any
+// case.
+static __device__ __forceinline__ void admit_next_kernel()
+{
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+static __device__ __forceinline__ void await_earlier_kernels()
+{
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
 }
 
 // From global to shared memory, with both ends aligned to BYTES. Unless `is_read`, the source is not touched

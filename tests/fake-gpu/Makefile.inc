@@ -29,6 +29,7 @@ fake_gpu_sources = \
 	processor/grid.cpp \
 	processor/halves.cpp \
 	processor/kernel.cpp \
+	processor/lora_kernels.cu \
 	processor/matrices.cpp \
 	processor/memory_checks.cpp \
 	processor/product_kernels.cu

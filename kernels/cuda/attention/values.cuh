@@ -3,12 +3,9 @@
 #define KV_KERNELS_CUDA_ATTENTION_VALUES_CUH
 
 #include "cuda/attention/tiling.h"
-#include "cuda/packs.cuh"
-#include "cuda/ptx.cuh"
+#include "cuda/operands.cuh"
 
 #include <kv/pool.h>
-
-#define INLINE static __device__ __forceinline__
 
 template <class Type> INLINE Type *in_shared(uint32_t offset)
 {
@@ -25,14 +22,6 @@ INLINE uint32_t round_up(uint32_t count, uint32_t power_of_2)
     return (count + power_of_2 - 1) & ~(power_of_2 - 1);
 }
 
-INLINE float load_operand(uint32_t dtype, const char *row, uint32_t column)
-{
-    if (dtype == KV_F32)
-        return reinterpret_cast<const float *>(row)[column];
-    uint16_t code = reinterpret_cast<const uint16_t *>(row)[column];
-    return dtype == KV_F16 ? widen_f16(code) : kv_float_of(uint32_t{code} << 16);
-}
-
 // Without the row's scale.
 INLINE float load_value(uint32_t dtype, const char *row, uint32_t column)
 {
@@ -43,19 +32,6 @@ INLINE float load_value(uint32_t dtype, const char *row, uint32_t column)
         return static_cast<int8_t>(code);
     return dtype == KV_FP8_E5M2 ? widen_f16(static_cast<uint16_t>(code << 8))
                                 : kv_decode_small(KV_FORMAT_E4M3, code);
-}
-
-INLINE uint32_t pair_of(uint32_t dtype, float first, float second)
-{
-    return dtype == KV_F16 ? round_to_pair<KV_F16>(first, second) : round_to_pair<KV_BF16>(first, second);
-}
-
-INLINE void store_operand(uint32_t dtype, char *row, uint32_t column, float value)
-{
-    if (dtype == KV_F32)
-        reinterpret_cast<float *>(row)[column] = value;
-    else
-        reinterpret_cast<uint16_t *>(row)[column] = static_cast<uint16_t>(pair_of(dtype, value, 0));
 }
 
 // `to` may be `from`. The quick sine is good to 2^-21, which only float32 would notice.

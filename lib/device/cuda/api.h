@@ -24,7 +24,8 @@
     X(cuStreamCreateWithPriority) X(cuStreamDestroy) X(cuStreamIsCapturing) X(cuStreamQuery) \
     X(cuStreamSynchronize) X(cuStreamWaitEvent) \
     X(cuEventCreate) X(cuEventDestroy) X(cuEventQuery) X(cuEventRecord) \
-    X(cuFuncSetAttribute) X(cuLaunchKernel) X(cuModuleGetFunction) X(cuModuleLoadData) X(cuModuleUnload)
+    X(cuFuncSetAttribute) X(cuLaunchKernel) X(cuLaunchKernelEx) \
+    X(cuModuleGetFunction) X(cuModuleLoadData) X(cuModuleUnload)
 /* clang-format on */
 
 struct kv_cuda_api {

@@ -12,6 +12,8 @@ enum kv_kernel { KV_COPY_KERNEL, KV_CONVERT_KERNEL, KV_HASH_KERNEL, KV_KERNELS }
 /* Enough to keep a kernel and both copy engines busy at once. */
 #define KV_MOST_QUEUES 4
 
+#define KV_LORA_DTYPES 3 /* from KV_F32 on */
+
 struct kv_gpu {
     CUdevice device;
     CUcontext context;
@@ -20,6 +22,9 @@ struct kv_gpu {
     CUfunction placing_kernels[2]; /* to copy, and to convert */
     CUmodule attention_module;
     CUfunction attention_kernels[KV_ATTENTION_KERNELS];
+    CUmodule lora_module;
+    CUfunction lora_kernels[KV_LORA_DTYPES][2]; /* to shrink, and to expand */
+    bool overlaps_kernels;
     int shared_bytes; /* the most that a block may have */
     uint32_t multiprocessors;
     uint32_t blocks; /* the budget of them */
@@ -35,6 +40,7 @@ struct kv_gpu {
 /* The fat binaries of kernels/cuda/. */
 extern const unsigned char kv_cuda_kernels_image[];
 extern const unsigned char kv_cuda_attention_image[];
+extern const unsigned char kv_cuda_lora_image[];
 
 /* context.c. Turns a result into a status and a sentence, and notes a lost device. */
 kv_status kv_cuda_check(struct kv_device *device, CUresult result, const char *call);
@@ -72,6 +78,8 @@ KV_CUDA_OP(attend);
 KV_CUDA_OP(merge);
 KV_CUDA_OP(rotate);
 KV_CUDA_OP(attention_scratch);
+KV_CUDA_OP(adapt);
+KV_CUDA_OP(adapt_scratch);
 KV_CUDA_OP(is_capturing);
 KV_CUDA_OP(upload);
 KV_CUDA_OP(download);
@@ -85,6 +93,7 @@ struct kv_cuda_grid {
     uint32_t blocks[2];
     uint32_t threads;
     uint32_t shared_bytes;
+    bool is_early; /* the kernel itself awaits those before it */
 };
 
 /* place.c. For a kernel with one parameter, on a stream that may turn out to be another GPU's. */
@@ -93,6 +102,9 @@ kv_status kv_cuda_launch_for_caller(struct kv_device *device, CUstream stream, C
 
 /* attend.c */
 kv_status kv_cuda_load_attention(struct kv_device *device);
+
+/* adapt.c */
+kv_status kv_cuda_load_lora(struct kv_device *device);
 
 /* queues.c. The first queue is made at once, so that a full GPU cannot stop transfers later. */
 kv_status kv_queues_open(struct kv_device *device);

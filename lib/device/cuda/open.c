@@ -8,6 +8,7 @@
 #include <strings.h>
 
 #define OLDEST_CAPABILITY 8
+#define OVERLAPPING_CAPABILITY 9
 #define DEFAULT_SHARE 4 /* of the multiprocessors; enough to fill NVLink */
 
 kv_status kv_cuda_find_driver(void)
@@ -96,6 +97,7 @@ static kv_status check_abilities(struct kv_device *device)
     if (!maps || !shares)
         return kv_fail(KV_UNSUPPORTED, "GPU %d cannot share CUDA memory as file descriptors",
                        device->ordinal);
+    device->gpu->overlaps_kernels = capability >= OVERLAPPING_CAPABILITY;
     return KV_OK;
 }
 
@@ -109,6 +111,7 @@ static kv_status load_kernels(struct kv_device *device, uint64_t budget)
     KV_TRY(KV_CUDA(device, cuModuleGetFunction, &gpu->placing_kernels[0], gpu->module, "kv_place_copy"));
     KV_TRY(KV_CUDA(device, cuModuleGetFunction, &gpu->placing_kernels[1], gpu->module, "kv_place_convert"));
     KV_TRY(kv_cuda_load_attention(device));
+    KV_TRY(kv_cuda_load_lora(device));
 
     int all;
     KV_TRY(get_attribute(device, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, &all));
@@ -140,6 +143,8 @@ static void leave_context(struct kv_device *device)
         kv_cuda.cuModuleUnload(gpu->module);
     if (gpu->attention_module)
         kv_cuda.cuModuleUnload(gpu->attention_module);
+    if (gpu->lora_module)
+        kv_cuda.cuModuleUnload(gpu->lora_module);
     kv_cuda_leave(device, &visit);
     kv_cuda.cuDevicePrimaryCtxRelease(gpu->device);
 }
@@ -176,6 +181,8 @@ static const struct kv_device_ops cuda_ops = {
     .merge = kv_cuda_merge,
     .rotate = kv_cuda_rotate,
     .attention_scratch = kv_cuda_attention_scratch,
+    .adapt = kv_cuda_adapt,
+    .adapt_scratch = kv_cuda_adapt_scratch,
     .is_capturing = kv_cuda_is_capturing,
     .upload = kv_cuda_upload,
     .download = kv_cuda_download,

@@ -29,10 +29,19 @@ kv_status kv_cuda_launch_for_caller(struct kv_device *device, CUstream stream, C
                                     struct kv_cuda_grid grid, const void *parameter)
 {
     void *parameters[] = {(void *)parameter};
-    return explain(device,
-                   kv_cuda.cuLaunchKernel(kernel, grid.blocks[0], grid.blocks[1], 1, grid.threads, 1, 1,
-                                          grid.shared_bytes, stream, parameters, NULL),
-                   "cuLaunchKernel");
+    CUlaunchAttribute early = {CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+                               .value.programmaticStreamSerializationAllowed = 1};
+    CUlaunchConfig config = {grid.blocks[0],
+                             grid.blocks[1],
+                             1,
+                             grid.threads,
+                             1,
+                             1,
+                             grid.shared_bytes,
+                             stream,
+                             &early,
+                             grid.is_early && device->gpu->overlaps_kernels};
+    return explain(device, kv_cuda.cuLaunchKernelEx(&config, kernel, parameters, NULL), "cuLaunchKernelEx");
 }
 
 static kv_status describe(const struct kv_placing *placing, struct kv_cuda_placing *launch)

@@ -14,6 +14,15 @@ constexpr fake_gpu::Half half_of(kv_dtype type)
     return type == KV_F16 ? fake_gpu::Half::f16 : fake_gpu::Half::bf16;
 }
 
+// Here kernels never overlap.
+inline void admit_next_kernel()
+{
+}
+
+inline void await_earlier_kernels()
+{
+}
+
 template <int BYTES> void copy_async(void *to, uint64_t from, bool is_read)
 {
     fake_gpu::start_copy(to, reinterpret_cast<const void *>(from), BYTES, is_read);

@@ -117,6 +117,31 @@ static void copy_parameters(Launch &launch, void **parameters)
     }
 }
 
+static void launch_kernel(const CUlaunchConfig &config, CUfunction handle, void **parameters, void **extra)
+{
+    const Function function = current_function(handle);
+    require(!extra, CUDA_ERROR_NOT_SUPPORTED, "the stand-in has no `extra`");
+    require_value(config.sharedMemBytes <= function.shared_bytes,
+                  "the function has asked for less shared memory");
+    Launch launch{function.kernel,
+                  {config.gridDimX, config.gridDimY, config.gridDimZ},
+                  {config.blockDimX, config.blockDimY, config.blockDimZ},
+                  config.sharedMemBytes,
+                  {}};
+    check_shape(launch);
+    copy_parameters(launch, parameters);
+
+    const auto step = [launch, function, &context = current_context()] {
+        require(object_if_any(function.module) != nullptr, CUDA_ERROR_LAUNCH_FAILED,
+                "its module was unloaded before it ran");
+        run_grid(context, launch);
+        return true;
+    };
+    submit(*current_stream(config.hStream), {function.kernel->name, step});
+    launches[function.kernel]++;
+    largest_grid = std::max<uint64_t>(largest_grid, std::min<uint64_t>(volume(launch.grid), UINT32_MAX));
+}
+
 } // namespace fake_gpu
 
 using namespace fake_gpu;
@@ -172,24 +197,20 @@ CUresult cuLaunchKernel(CUfunction handle, unsigned grid_x, unsigned grid_y, uns
                         unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes,
                         CUstream stream, void **parameters, void **extra)
 {
-    return call(__func__, in_context, [&] {
-        const Function function = current_function(handle);
-        require(!extra, CUDA_ERROR_NOT_SUPPORTED, "the stand-in has no `extra`");
-        require_value(shared_bytes <= function.shared_bytes, "the function has asked for less shared memory");
-        Launch launch{
-            function.kernel, {grid_x, grid_y, grid_z}, {block_x, block_y, block_z}, shared_bytes, {}};
-        check_shape(launch);
-        copy_parameters(launch, parameters);
+    const CUlaunchConfig config{grid_x,  grid_y,       grid_z, block_x, block_y,
+                                block_z, shared_bytes, stream, nullptr, 0};
+    return call(__func__, in_context, [&] { launch_kernel(config, handle, parameters, extra); });
+}
 
-        const auto step = [launch, function, &context = current_context()] {
-            require(object_if_any(function.module) != nullptr, CUDA_ERROR_LAUNCH_FAILED,
-                    "its module was unloaded before it ran");
-            run_grid(context, launch);
-            return true;
-        };
-        submit(*current_stream(stream), {function.kernel->name, step});
-        launches[function.kernel]++;
-        largest_grid = std::max<uint64_t>(largest_grid, std::min<uint64_t>(volume(launch.grid), UINT32_MAX));
+CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction handle, void **parameters, void **extra)
+{
+    return call(__func__, in_context, [&] {
+        require_value(config, "the configuration is null");
+        for (unsigned index = 0; index < config->numAttrs; index++)
+            require(config->attrs[index].id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION &&
+                        machine.capability >= 90,
+                    CUDA_ERROR_NOT_SUPPORTED, "the only attribute is an early start, from capability 9.0 on");
+        launch_kernel(*config, handle, parameters, extra);
     });
 }
 

@@ -125,6 +125,10 @@ inline void __syncthreads(int source_line = __builtin_LINE())
     fake_gpu::meet_block(source_line);
 }
 
+inline void __threadfence()
+{
+}
+
 inline void __syncwarp(unsigned mask = ~0U)
 {
     fake_gpu::meet_warp(mask, 0, 0);
