@@ -52,7 +52,7 @@ kv_status kv_handle_describe(struct kv_session *session)
     if (!status)
         status = add_usage(&round, pool, transfers);
     if (!status && node->lora)
-        status = kv_lora_gather(&round, in_full, &lora);
+        status = kv_lora_ask_ranks(&round, in_full, &lora);
     if (kv_round_close(&round, status)) {
         json_object_del(pool, "pages_used");
         pool = kv_json_with_label(pool, "problem", kv_last_error());

@@ -23,7 +23,7 @@ static kv_status collect(struct kv_round *round, json_t *ranks)
     return KV_OK;
 }
 
-kv_status kv_lora_gather(struct kv_round *round, bool with_tasks, json_t **lora)
+kv_status kv_lora_ask_ranks(struct kv_round *round, bool with_tasks, json_t **lora)
 {
     kv_put(kv_round_request(round, 0), with_tasks);
     kv_round_share_request(round);
@@ -41,7 +41,7 @@ kv_status kv_handle_describe_lora(struct kv_session *session)
     json_t *lora = NULL;
     KV_TRY(kv_node_check_lora(session->node));
     kv_status status = kv_round_open(&round, session->node, session->deadline);
-    KV_TRY(kv_round_close(&round, status ? status : kv_lora_gather(&round, true, &lora)));
+    KV_TRY(kv_round_close(&round, status ? status : kv_lora_ask_ranks(&round, true, &lora)));
     kv_put_json(&session->reply, lora);
     json_decref(lora);
     return KV_OK;

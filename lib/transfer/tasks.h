@@ -71,7 +71,7 @@ void kv_standing_add(struct kv_standing *standing, uint32_t rank, struct kv_mess
 kv_handler kv_handle_begin_load, kv_handle_end_load;
 kv_handler kv_handle_lora_model, kv_handle_describe_lora, kv_handle_change_task;
 kv_status kv_task_load_end(struct kv_session *session, kv_status status);
-kv_status kv_lora_gather(struct kv_round *round, bool with_tasks, json_t **lora);
+kv_status kv_lora_ask_ranks(struct kv_round *round, bool with_tasks, json_t **lora);
 
 /* Commits, unless the client has hung up. */
 kv_status kv_commit_for(struct kv_session *client, struct kv_round *round);

@@ -1,4 +1,5 @@
 /* A client's adapters in a pool whose ranks' engines use their caches too. */
+#include "base/error.h"
 #include "base/files.h"
 #include "served.h"
 #include "store/safetensors.h"
@@ -64,7 +65,7 @@ static void create_cache(struct rank *rank, const kv_lora_model *model, uint32_t
 
 static void create_ranks(struct rig *rig, uint64_t max_rank, uint64_t pages)
 {
-    *rig = (struct rig){layout_of("{'layers': [{'count': %d, 'kv_heads': 1, 'head_dim': 16}], "
+    *rig = (struct rig){.layout = layout_of("{'layers': [{'count': %d, 'kv_heads': 1, 'head_dim': 16}], "
                                   "'parallel': {'tp': 2, 'pp': 2}}",
                                   LAYERS)};
     rig->model = model_of(rig->layout, max_rank);
@@ -116,7 +117,7 @@ static kv_status load(const struct rig *rig, const char *task, kv_adapter *adapt
                       const char *outcome)
 {
     kv_descriptor *result = NULL;
-    kv_lora_source source = {sizeof source, flags, adapter};
+    kv_lora_source source = {sizeof source, flags, .adapter = adapter};
     kv_status status = kv_client_lora_load(rig->client, task, &source, &result);
     if (!status)
         assert_string_equal(string_at(result, "task.outcome"), outcome);
@@ -228,7 +229,7 @@ static void a_task_that_an_engine_has_changed_is_shown_and_repaired(void **state
     assert_ok(load(&rig, "t", adapter_of(rig.model, 1, 1, 0), 0, "repaired"));
     assert_int_equal(listed(&rig, "lora.tasks.0.missing_ranks.0"), -1);
 
-    kv_lora_source other = {sizeof other, KV_LORA_REPLACE, adapter_of(rig.model, 1, 1, 1)};
+    kv_lora_source other = {sizeof other, KV_LORA_REPLACE, .adapter = adapter_of(rig.model, 1, 1, 1)};
     assert_ok(kv_lora_load(rig.ranks[3].cache, "t", &other));
     assert_int_equal(listed(&rig, "lora.tasks.0.differing_ranks.0"), 3);
     assert_fails(kv_client_lora_export(rig.client, "t", "s.safetensors", NULL), KV_MISMATCH, "rank 3");
