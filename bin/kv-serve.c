@@ -44,7 +44,8 @@ static const struct flag flags[] = {
 
 static const struct tool tool = {
     "kv-serve",
-    "Usage: kv-serve --name N LAYOUT [--tokens N | --size BYTES] [--lora-size BYTES] [--listen HOST:PORT] [--daemon]\n"
+    "Usage: kv-serve --name N LAYOUT [--tokens N | --size BYTES] [--lora-size BYTES] [--listen HOST:PORT] "
+    "[--daemon]\n"
     "Hold a paged KV cache pool, one process for each rank (8192 tokens unless told otherwise).\n"
     "Under mpirun, srun or torchrun, or with --rank, each process is one rank.\n",
     {flags, log_flags, capacity_flags, layout_flags, lora_size_flags, lora_model_flags},

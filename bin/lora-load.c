@@ -105,7 +105,7 @@ static kv_status load_one(kv_client *client, const struct source *source, json_t
 /* The library names the file only in what it has against the file. */
 static int report_load(kv_status status, const struct source *source)
 {
-    if (sources.count == 1 || strstr(kv_last_error(), source->path))
+    if (sources.count == 1 || strncmp(kv_last_error(), source->path, strlen(source->path)) == 0)
         return report(status);
     complain("%s: %s", source->path, kv_last_error());
     return exit_code_of(status);
@@ -123,7 +123,8 @@ static int load_all(kv_client *client)
         if (sources.count > 1)
             show_count_on_a_terminal(i, sources.count, " adapters");
         if (json_object_get(paths, source->task)) {
-            complain("%s: task '%s' has just come from %s", source->path, source->task, text_at(paths, source->task));
+            complain("%s: task '%s' has just come from %s", source->path, source->task,
+                     text_at(paths, source->task));
             code = worse_exit_code(code, EXIT_CANNOT);
             continue;
         }
@@ -133,10 +134,12 @@ static int load_all(kv_client *client)
         pool_answers = status != KV_TIMEOUT && status != KV_PEER_LOST && status != KV_DISABLED;
     }
     if (undone)
-        complain("warning: %zu of these adapters were evicted for later ones; --lora-size is too small for all",
-                 undone);
+        complain(
+            "warning: %zu of these adapters were evicted for later ones; --lora-size is too small for all",
+            undone);
     if (sources.count > 1 && json_object_size(paths) < sources.count)
-        complain("%zu of %zu adapters were not loaded", sources.count - json_object_size(paths), sources.count);
+        complain("%zu of %zu adapters were not loaded", sources.count - json_object_size(paths),
+                 sources.count);
     json_decref(paths);
     return code;
 }
@@ -223,11 +226,13 @@ static void check_adapters(struct operands adapters, bool has_pool)
     if (adapters.count == 0 && (replace || no_prefetch || reading.skip || reading.hash))
         usage_error("--replace, --no-prefetch, --skip and --hash need an adapter");
     if (adapters.count > 1 && task)
-        usage_error("--task names one adapter, and %zu are given; without it, each has its name", adapters.count);
+        usage_error("--task names one adapter, and %zu are given; without it, each has its name",
+                    adapters.count);
     if (count_dashes(adapters) && (!task || !has_pool))
         usage_error("an adapter on standard input needs a running pool before it, and --task");
     if ((!has_pool || count_dashes(adapters)) && isatty(STDIN_FILENO))
-        usage_error(has_pool ? "pipe the adapter into this" : "name a running pool, or pipe its descriptor into this");
+        usage_error(has_pool ? "pipe the adapter into this"
+                             : "name a running pool, or pipe its descriptor into this");
 }
 
 /* Takes the first operand if it stands for the pool. NULL if that is to come from standard input. */

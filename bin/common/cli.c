@@ -106,7 +106,9 @@ void usage_error(const char *format, ...)
 
 int exit_code_of(kv_status failure)
 {
-    return failure == KV_INVALID ? EXIT_USAGE : kv_status_is_temporary(failure) ? EXIT_TRY_AGAIN : EXIT_CANNOT;
+    return failure == KV_INVALID             ? EXIT_USAGE
+           : kv_status_is_temporary(failure) ? EXIT_TRY_AGAIN
+                                             : EXIT_CANNOT;
 }
 
 int report(kv_status status)

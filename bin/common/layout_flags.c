@@ -86,11 +86,13 @@ const struct flag capacity_flags[] = {
 };
 
 const struct flag lora_model_flags[] = {
-    {"lora-modules", "LIST", "allow only these, such as attn_q,attn_v (all)", parse_text, &lora_options.modules, 0},
+    {"lora-modules", "LIST", "allow only these, such as attn_q,attn_v (all)", parse_text,
+     &lora_options.modules, 0},
     {"lora-max-rank", "N", "the highest rank of an adapter (64)", parse_tokens, &lora_options.max_rank, 0},
     {"lora-optimal-rank", "N", "a page has room for an adapter of this rank (8)", parse_tokens,
      &lora_options.optimal_rank, 0},
-    {"lora-dtype", "T", "of the pages: f32, f16 or bf16 (as --dtype)", parse_wide_dtype, &lora_options.dtype, 0},
+    {"lora-dtype", "T", "of the pages: f32, f16 or bf16 (as --dtype)", parse_wide_dtype, &lora_options.dtype,
+     0},
     {0},
 };
 

@@ -29,7 +29,8 @@ static void draw(void *unused, uint64_t done, uint64_t bytes)
 void show_count_on_a_terminal(size_t done, size_t count, const char *unit)
 {
     if (isatty(STDERR_FILENO))
-        draw_bar((double)done / (double)count, count_cell((double)done).text, count_cell((double)count).text, unit);
+        draw_bar((double)done / (double)count, count_cell((double)done).text, count_cell((double)count).text,
+                 unit);
 }
 
 void show_progress_on_a_terminal(void)

@@ -164,22 +164,14 @@ void print_parts(const json_t *root)
         const char *key;
         void (*print)(const json_t *part);
     } parts[] = {
-        {"file", print_file},
-        {"cache", print_cache},
-        {"sizes", print_sizes},
-        {"pool", print_pool},
-        {"rates", print_rates},
-        {"comm", print_comm},
-        {"lora", print_lora},
-        {"seq", print_seq},
-        {"task", print_task},
-        {"adapter", print_adapter},
-        {"ticket", print_ticket},
-        {"transfer", print_transfer},
-        {"plan", print_plan},
-        {"differences", print_differences},
-        {"trtllm", print_trtllm},
-        {"system", print_system},
+        {"file", print_file},     {"cache", print_cache},
+        {"sizes", print_sizes},   {"pool", print_pool},
+        {"rates", print_rates},   {"comm", print_comm},
+        {"lora", print_lora},     {"seq", print_seq},
+        {"task", print_task},     {"adapter", print_adapter},
+        {"ticket", print_ticket}, {"transfer", print_transfer},
+        {"plan", print_plan},     {"differences", print_differences},
+        {"trtllm", print_trtllm}, {"system", print_system},
     };
     for (size_t i = 0; i < sizeof parts / sizeof *parts; i++) {
         const json_t *part = json_object_get(root, parts[i].key);

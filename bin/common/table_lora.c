@@ -101,7 +101,8 @@ static void print_listed_task(const json_t *task, bool first)
               size_cell(number_at(task, "bytes")).text, HASH_DIGITS_SHOWN, digits_of(text_at(task, "hash")),
               state.text);
     if (json_object_get(task, "missing_ranks"))
-        print_row("", "  not on rank(s) %s; load it again", ranges_of(json_object_get(task, "missing_ranks")).text);
+        print_row("", "  not on rank(s) %s; load it again",
+                  ranges_of(json_object_get(task, "missing_ranks")).text);
     if (json_object_get(task, "differing_ranks"))
         print_row("", "  other weights on rank(s) %s; load it again with --replace",
                   ranges_of(json_object_get(task, "differing_ranks")).text);

@@ -7,8 +7,8 @@ static void print_occupancy(const json_t *pool)
 {
     double used = number_at(pool, "pages_used");
     double total = number_at(pool, "pages_total");
-    print_row("pages", "[%s] %s of %s used (%.0f%%)", bar_cell(used, total).text, count_cell(used).text, count_cell(total).text,
-              total > 0 ? 100 * used / total : 0);
+    print_row("pages", "[%s] %s of %s used (%.0f%%)", bar_cell(used, total).text, count_cell(used).text,
+              count_cell(total).text, total > 0 ? 100 * used / total : 0);
 }
 
 static void print_hosts(const json_t *hosts)

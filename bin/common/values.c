@@ -120,9 +120,10 @@ void parse_tier(const char *name, const char *text, void *target)
     if (read_whole(&rest, INT64_MAX, &count) && strcmp(rest + (*rest == ' '), "module-layers") == 0)
         size.module_layers = count;
     if (!size.bytes && !size.module_layers && size.share == 0)
-        usage_error("--%s is '%s', and must be a size such as 2GiB, a share below 100%% such as 5%%, or a count "
-                    "such as 4096module-layers",
-                    name, text);
+        usage_error(
+            "--%s is '%s', and must be a size such as 2GiB, a share below 100%% such as 5%%, or a count "
+            "such as 4096module-layers",
+            name, text);
     *(kv_tier_size *)target = size;
 }
 

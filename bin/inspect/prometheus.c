@@ -270,7 +270,8 @@ static const struct metric metrics[] = {
     {"kv_lora_pinned_tasks", "Tasks that are pinned.", sample_task_sum, "pinned", NULL},
     {"kv_lora_loading_tasks", "Tasks that are being loaded.", sample_task_sum, "loading", NULL},
     {"kv_lora_partial_tasks", "Tasks that some ranks lack.", sample_task_sum, "missing_ranks", NULL},
-    {"kv_lora_differing_tasks", "Tasks whose weights differ between ranks.", sample_task_sum, "differing_ranks", NULL},
+    {"kv_lora_differing_tasks", "Tasks whose weights differ between ranks.", sample_task_sum,
+     "differing_ranks", NULL},
     {"kv_lora_active_requests", "Active requests with an adapter.", sample_task_sum, "active_requests", NULL},
     {"kv_lora_paused_requests", "Paused requests with an adapter.", sample_task_sum, "paused_requests", NULL},
 };

@@ -51,8 +51,8 @@ static bool is_folder(const char *path)
     return stat(path, &about) == 0 && S_ISDIR(about.st_mode);
 }
 
-/* A file of an adapter is named for its folder. Only "." and ".." are resolved, since a link's own name is the
- * one that its user chose. */
+/* A file of an adapter is named for its folder. Only "." and ".." are resolved, since a link's own name is
+ * the one that its user chose. */
 static char *task_from(const char *path)
 {
     char *copy = copy_of(path, strlen(path));

@@ -15,7 +15,8 @@ struct sources {
     int code; /* the exit code, after a complaint about what could not be listed */
 };
 
-/* With a `task`, the one operand is one adapter. Otherwise ids come from names, and a folder may hold many. */
+/* With a `task`, the one operand is one adapter. Otherwise ids come from names, and a folder may hold many.
+ */
 struct sources list_sources(struct operands operands, const char *task);
 void free_sources(struct sources *sources);
 

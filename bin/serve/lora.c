@@ -8,8 +8,8 @@ static kv_tier_size host;
 static kv_tier_size device;
 
 const struct flag lora_size_flags[] = {
-    {"lora-size", "BYTES", "hold LoRA adapters in this much host memory; or N%, or Nmodule-layers", parse_tier,
-     &host, 0},
+    {"lora-size", "BYTES", "hold LoRA adapters in this much host memory; or N%, or Nmodule-layers",
+     parse_tier, &host, 0},
     {"lora-device-size", "BYTES", "and in this much of the GPUs' (2% of each)", parse_tier, &device, 0},
     {0},
 };
@@ -61,5 +61,6 @@ kv_status create_lora_cache(void)
     kv_memory_info memory = {.size = sizeof memory};
     kv_status status = kv_pool_get_memory(self.pool, &memory);
     kv_lora_options options = rank_options(memory.gpu >= 0);
-    return status ? status : kv_lora_cache_create(self.pool, self.lora_model, &options, &self.server_options.lora);
+    return status ? status
+                  : kv_lora_cache_create(self.pool, self.lora_model, &options, &self.server_options.lora);
 }

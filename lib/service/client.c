@@ -74,7 +74,8 @@ kv_status kv_client_call(kv_client *client, enum kv_op op, struct kv_deadline de
     return kv_client_await(client, deadline);
 }
 
-kv_status kv_client_reach(kv_client *client, uint32_t rank, struct kv_deadline deadline, struct kv_link **link)
+kv_status kv_client_reach(kv_client *client, uint32_t rank, struct kv_deadline deadline,
+                          struct kv_link **link)
 {
     const struct kv_roster *roster = client->link->roster;
     return kv_link_borrow(&client->peers, kv_roster_peer(roster, rank),

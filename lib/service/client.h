@@ -55,7 +55,8 @@ static inline const kv_layout *kv_client_layout(const kv_client *client)
 }
 
 /* Borrows a link to one of the pool's ranks, for kv_link_return. */
-kv_status kv_client_reach(kv_client *client, uint32_t rank, struct kv_deadline deadline, struct kv_link **link);
+kv_status kv_client_reach(kv_client *client, uint32_t rank, struct kv_deadline deadline,
+                          struct kv_link **link);
 
 /* Within a call: makes sure of client->lora_model. */
 kv_status kv_client_learn_lora_model(kv_client *client, struct kv_deadline deadline);

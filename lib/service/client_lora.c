@@ -35,7 +35,8 @@ kv_status kv_client_learn_lora_model(kv_client *client, struct kv_deadline deadl
     kv_descriptor *descriptor;
     kv_link_request(client->link);
     KV_TRY(call_for_json(client, KV_OP_LORA_MODEL, kv_deadline_within(deadline, KV_DEFAULT_TIMEOUT), &model));
-    KV_TRY(kv_descriptor_wrap(describe_lora(client, kv_json_with(json_object(), "model", model)), &descriptor));
+    KV_TRY(
+        kv_descriptor_wrap(describe_lora(client, kv_json_with(json_object(), "model", model)), &descriptor));
     kv_status status = kv_lora_model_from_descriptor(descriptor, &client->lora_model);
     kv_descriptor_free(descriptor);
     return status;

@@ -53,16 +53,18 @@ static kv_status compare_manifests(struct gathering *gathering)
     for (uint32_t rank = 0; rank < gathering->ranks; rank++) {
         struct kv_lora_manifest manifest;
         KV_TRY_IN(fetch_manifest(gathering, rank, &manifest), "rank %u of pool %s", rank, pool);
-        gathering->pages += kv_lora_rows_place(gathering->model, rank, manifest.rows, manifest.row_count, NULL);
+        gathering->pages +=
+            kv_lora_rows_place(gathering->model, rank, manifest.rows, manifest.row_count, NULL);
         if (rank == 0) {
             gathering->manifest = manifest;
             gathering->first_reply = gathering->sources[0].link->message;
             gathering->sources[0].link->message = (struct kv_message){0};
         }
         if (strcmp(manifest.hash, gathering->manifest.hash) != 0)
-            return kv_fail(KV_MISMATCH,
-                           "pool %s: task '%s' is %s on rank 0 and %s on rank %u; load it again with --replace",
-                           pool, gathering->task, gathering->manifest.hash, manifest.hash, rank);
+            return kv_fail(
+                KV_MISMATCH,
+                "pool %s: task '%s' is %s on rank 0 and %s on rank %u; load it again with --replace", pool,
+                gathering->task, gathering->manifest.hash, manifest.hash, rank);
     }
     return KV_OK;
 }
@@ -80,8 +82,8 @@ static void add_tensor(struct gathering *gathering, const struct kv_lora_row *ro
 
 static json_t *describe_metadata(const struct gathering *gathering)
 {
-    json_t *metadata = json_pack("{ssssss}", "format", "pt", "task", gathering->task, "hash",
-                                 gathering->manifest.hash);
+    json_t *metadata =
+        json_pack("{ssssss}", "format", "pt", "task", gathering->task, "hash", gathering->manifest.hash);
     for (size_t i = 0; i < gathering->manifest.row_count; i++)
         if (gathering->manifest.rows[i].flags & KV_LORA_NORMALISED)
             return kv_json_with_label(metadata, "magnitudes", "normalised");
@@ -190,9 +192,11 @@ static kv_status gather_row(struct gathering *gathering, const struct kv_lora_ro
             *bytes = (uint64_t)(walk_row(gathering, source, row, false).whole - gathering->whole);
     }
     for (uint32_t rank = 0; rank < gathering->ranks; rank++)
-        if (gathering->sources[rank].share && walk_row(gathering, &gathering->sources[rank], row, true).differs)
-            return kv_fail(KV_DAMAGED, "pool %s: rank %u and a later one hold different values of layers.%u.%s",
-                           pool, rank, row->layer, kv_module_name(row->module));
+        if (gathering->sources[rank].share &&
+            walk_row(gathering, &gathering->sources[rank], row, true).differs)
+            return kv_fail(KV_DAMAGED,
+                           "pool %s: rank %u and a later one hold different values of layers.%u.%s", pool,
+                           rank, row->layer, kv_module_name(row->module));
     return KV_OK;
 }
 

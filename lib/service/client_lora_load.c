@@ -1,4 +1,5 @@
-/* Loads an adapter into a pool: the pool reserves, the client streams each rank its share, the pool commits. */
+/* Loads an adapter into a pool: the pool reserves, the client streams each rank its share, the pool commits.
+ */
 #include "adapter/adapter.h"
 #include "base/json_fields.h"
 #include "base/options.h"
@@ -8,7 +9,8 @@
 
 #include <stdlib.h>
 
-/* Rows are cut from the adapter a batch at a time, and leave in pieces that a message keeps its memory for. */
+/* Rows are cut from the adapter a batch at a time, and leave in pieces that a message keeps its memory for.
+ */
 #define BATCH_BYTES (2 * KV_MIB)
 #define PIECE_BYTES (252 * KV_KIB)
 #define PIECES_IN_FLIGHT 32
@@ -69,7 +71,8 @@ static kv_status await_pieces(const struct loading *loading, struct delivery *de
     return KV_OK;
 }
 
-static kv_status send_piece(struct loading *loading, struct delivery *delivery, const char *piece, size_t bytes)
+static kv_status send_piece(struct loading *loading, struct delivery *delivery, const char *piece,
+                            size_t bytes)
 {
     KV_TRY(await_pieces(loading, delivery, PIECES_IN_FLIGHT - 1));
     struct kv_message *request = kv_link_request(delivery->link);
@@ -155,7 +158,8 @@ static kv_status describe(struct loading *loading, int64_t started, kv_descripto
     root = kv_json_with(root, "adapter", json_incref(json_object_get(adapter->root, "adapter")));
     kv_descriptor_free(adapter);
     return kv_descriptor_wrap(
-        kv_json_with(root, "transfer", kv_transfer_to_json("file", &loading->outcome, started, false)), result);
+        kv_json_with(root, "transfer", kv_transfer_to_json("file", &loading->outcome, started, false)),
+        result);
 }
 
 static kv_status load(struct loading *loading, kv_descriptor **result)

@@ -10,7 +10,8 @@
 #include <unistd.h>
 
 /* `socket` is NULL unless it takes the place of the one in the runtime folder. */
-static kv_status set_up(kv_client *client, const char *pool, const char *socket, const kv_client_options *options)
+static kv_status set_up(kv_client *client, const char *pool, const char *socket,
+                        const kv_client_options *options)
 {
     KV_TRY(kv_peers_init(&client->peers, &client->device, KV_DEFAULT_STAGING_UNITS, options->key_file));
     client->progress = options->progress;
@@ -80,7 +81,8 @@ static kv_status open_described(const json_t *root, const kv_client_options *opt
         return open_client(name, is_near ? leader.path : NULL, options, -1, client);
 
     char address[KV_HOST_BYTES + 8] = "";
-    kv_append(address, sizeof address, strchr(leader.host, ':') ? "[%s]:%u" : "%s:%u", leader.host, leader.port);
+    kv_append(address, sizeof address, strchr(leader.host, ':') ? "[%s]:%u" : "%s:%u", leader.host,
+              leader.port);
     return open_client(address, NULL, options, -1, client);
 }
 
@@ -98,8 +100,8 @@ kv_status kv_client_open_descriptor(const kv_descriptor *pool, const kv_client_o
         return KV_OK;
     }
     struct kv_failure failure = {0};
-    kv_failure_keep(&failure, kv_fail(KV_EXPIRED, "pool %s is not the one that the descriptor tells of",
-                                      opened->pool));
+    kv_failure_keep(&failure,
+                    kv_fail(KV_EXPIRED, "pool %s is not the one that the descriptor tells of", opened->pool));
     kv_client_close(opened);
     return kv_failure_raise(&failure);
 }

@@ -7,8 +7,9 @@
 
 kv_status kv_node_check_lora(const struct kv_node *node)
 {
-    return node->lora ? KV_OK
-                      : kv_fail(KV_DISABLED, "it has no adapter cache; start it with --model and --lora-size");
+    return node->lora
+               ? KV_OK
+               : kv_fail(KV_DISABLED, "it has no adapter cache; start it with --model and --lora-size");
 }
 
 void kv_put_manifest(struct kv_message *message, const struct kv_lora_manifest *manifest)

@@ -1,6 +1,6 @@
-/* Rank 0's side of loading an adapter. Each rank chooses its own victims, since it may need more pages than the
- * others; all of those are then evicted on all. One that an engine keeps on some rank is spared on every rank,
- * and they choose again. */
+/* Rank 0's side of loading an adapter. Each rank chooses its own victims, since it may need more pages than
+ * the others; all of those are then evicted on all. One that an engine keeps on some rank is spared on every
+ * rank, and they choose again. */
 #include "base/json_fields.h"
 #include "transfer/tasks.h"
 
@@ -20,7 +20,7 @@ static kv_status add_id(json_t *set, const char *id)
 static void put_ids(struct kv_message *message, json_t *set)
 {
     kv_put(message, json_object_size(set));
-    EACH_ID(at, set)
+    EACH_ID (at, set)
         kv_put_text(message, json_object_iter_key(at));
 }
 
@@ -64,7 +64,7 @@ static kv_status share_victims(struct kv_task_load *load)
     put_ids(kv_round_request(round, 0), load->victims);
     kv_round_share_request(round);
     KV_TRY(kv_round_run(round, KV_OP_STAGE_VICTIMS));
-    EACH_ID(at, load->victims) {
+    EACH_ID (at, load->victims) {
         uint64_t keepers = 0;
         for (uint32_t rank = 0; rank < round->size; rank++)
             keepers += kv_get(kv_round_reply(round, rank));
@@ -178,15 +178,15 @@ static void report(struct kv_session *session, const struct kv_task_load *load)
     kv_task_info info = {.size = sizeof info};
     kv_lora_get_task(session->node->lora, load->task, &info);
     json_t *evicted = json_array();
-    EACH_ID(at, load->victims)
+    EACH_ID (at, load->victims)
         evicted = kv_json_pushed(evicted, json_string(json_object_iter_key(at)));
     json_t *task = kv_task_to_json(load->task, outcome_of(load), load->before.hash, load->pages);
     task = kv_json_with(task, "pinned", json_boolean(info.state & KV_TASK_PINNED));
     task = kv_json_with(task, "evicted", evicted);
     kv_put_json(&session->reply, task);
     json_decref(task);
-    kv_log(&session->node->tally.log, KV_LOG_INFO, "task %s %s: %s; %zu evicted", load->task, outcome_of(load),
-           load->before.hash, json_object_size(load->victims));
+    kv_log(&session->node->tally.log, KV_LOG_INFO, "task %s %s: %s; %zu evicted", load->task,
+           outcome_of(load), load->before.hash, json_object_size(load->victims));
 }
 
 static kv_status check_and_commit(struct kv_session *session, struct kv_task_load *load)

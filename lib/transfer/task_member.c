@@ -64,7 +64,8 @@ static void await_share(struct kv_task_change *change, const struct kv_lora_mani
         if (!targets[i])
             continue;
         row->next = targets[i];
-        row->bytes = kv_share_of_row_bytes(kv_lora_cache_model(node->lora), node->pool->rank, &manifest->rows[i]);
+        row->bytes =
+            kv_share_of_row_bytes(kv_lora_cache_model(node->lora), node->pool->rank, &manifest->rows[i]);
         change->bytes += row++->bytes;
     }
     pthread_mutex_lock(&node->shares_lock);
@@ -115,7 +116,8 @@ kv_status kv_handle_stage_load(struct kv_session *session)
 
     size_t held = 0;
     for (struct kv_lora_manifest unused; spared > 0; spared--)
-        held += kv_lora_hold(session->node->lora, kv_get_text(&session->request), &holds[held], &unused) == KV_OK;
+        held +=
+            kv_lora_hold(session->node->lora, kv_get_text(&session->request), &holds[held], &unused) == KV_OK;
     kv_status status = stage_load(session, load);
     while (held > 0)
         kv_lora_let_go(holds[--held]);

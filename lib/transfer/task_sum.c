@@ -1,5 +1,5 @@
-/* Makes a pool's `lora` from those of its ranks. Memory adds up. Tasks, requests and events are the same ones on
- * every rank, so the highest count stands for all. */
+/* Makes a pool's `lora` from those of its ranks. Memory adds up. Tasks, requests and events are the same ones
+ * on every rank, so the highest count stands for all. */
 #include "base/json_fields.h"
 #include "transfer/tasks.h"
 
@@ -13,14 +13,22 @@ struct field {
 static const char *const tiers[] = {"host", "device"};
 
 static const struct field tier_fields[] = {
-    {"bytes", SUM},    {"pages", SUM},     {"free_pages", SUM},    {"idle_pages", SUM}, {"tasks", HIGHEST},
-    {"hits", HIGHEST}, {"loads", HIGHEST}, {"evictions", HIGHEST}, {0},
+    {"bytes", SUM},      {"pages", SUM},         {"free_pages", SUM},
+    {"idle_pages", SUM}, {"tasks", HIGHEST},     {"hits", HIGHEST},
+    {"loads", HIGHEST},  {"evictions", HIGHEST}, {0},
 };
 
 static const struct field task_fields[] = {
-    {"pages", SUM},   {"bytes", SUM},     {"rank", HIGHEST},
-    {"modules", UNION}, {"pinned", ANY},  {"loading", ANY},
-    {"on_device", ALL}, {"active_requests", HIGHEST}, {"paused_requests", HIGHEST}, {0},
+    {"pages", SUM},
+    {"bytes", SUM},
+    {"rank", HIGHEST},
+    {"modules", UNION},
+    {"pinned", ANY},
+    {"loading", ANY},
+    {"on_device", ALL},
+    {"active_requests", HIGHEST},
+    {"paused_requests", HIGHEST},
+    {0},
 };
 
 static bool contains(const json_t *list, const json_t *value)
@@ -95,8 +103,8 @@ static json_t *tiers_of_each(const json_t *ranks)
 static json_t *with_rank_among(json_t *task, const char *key, size_t rank)
 {
     json_t *list = json_object_get(task, key);
-    return kv_json_with(task, key,
-                        kv_json_pushed(list ? json_incref(list) : json_array(), json_integer((json_int_t)rank)));
+    return kv_json_with(
+        task, key, kv_json_pushed(list ? json_incref(list) : json_array(), json_integer((json_int_t)rank)));
 }
 
 /* `entries` has each rank's entry for the task, or null. */

@@ -1,5 +1,5 @@
-/* A pool's adapter caches as one: rank 0 stages a load, a pin or an eviction on every rank and commits it, and
- * in between a client writes each rank's share straight to that rank. */
+/* A pool's adapter caches as one: rank 0 stages a load, a pin or an eviction on every rank and commits it,
+ * and in between a client writes each rank's share straight to that rank. */
 #ifndef KV_TRANSFER_TASKS_H
 #define KV_TRANSFER_TASKS_H
 

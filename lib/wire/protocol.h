@@ -13,16 +13,16 @@ enum kv_op {
     KV_OP_JOIN, /* version, rank, status, pages, layout, GPU, pid, endpoint, `lora` -> descriptor, `lora` */
 
     /* To any rank. */
-    KV_OP_ROSTER = 10, /* -> the pool's descriptor */
-    KV_OP_MAP,         /* -> GPU, bytes, pages, share, planes; and the memory's file descriptor */
-    KV_OP_OPEN_RING,   /* -> bytes; and the file descriptor of the sender's staging */
-    KV_OP_OPEN_UCX,    /* on a GPU, TCP only, UCX address -> the same */
-    KV_OP_OPEN_CUSTOM, /* name, address -> the same */
-    KV_OP_READ,        /* offer, share, scope, lane, to a GPU, units, asker -> slots; then the segments */
-    KV_OP_AWAIT,       /* offer, briefly, layers with tokens -> each layer's tokens, once one has them */
-    KV_OP_WRITE,       /* id, origin, share, scope -> nothing; then the segments -> nothing */
-    KV_OP_SUM_OFFER,   /* offer, share, scope -> sum */
-    KV_OP_TROUBLE,     /* -> the status and sentence of what has just broken a stream */
+    KV_OP_ROSTER = 10,  /* -> the pool's descriptor */
+    KV_OP_MAP,          /* -> GPU, bytes, pages, share, planes; and the memory's file descriptor */
+    KV_OP_OPEN_RING,    /* -> bytes; and the file descriptor of the sender's staging */
+    KV_OP_OPEN_UCX,     /* on a GPU, TCP only, UCX address -> the same */
+    KV_OP_OPEN_CUSTOM,  /* name, address -> the same */
+    KV_OP_READ,         /* offer, share, scope, lane, to a GPU, units, asker -> slots; then the segments */
+    KV_OP_AWAIT,        /* offer, briefly, layers with tokens -> each layer's tokens, once one has them */
+    KV_OP_WRITE,        /* id, origin, share, scope -> nothing; then the segments -> nothing */
+    KV_OP_SUM_OFFER,    /* offer, share, scope -> sum */
+    KV_OP_TROUBLE,      /* -> the status and sentence of what has just broken a stream */
     KV_OP_WRITE_SHARE,  /* load, offset, bytes; a share is the rank's rows of an adapter, one after another */
     KV_OP_GET_MANIFEST, /* task -> manifest, which is a hash and rows */
     KV_OP_READ_ROW,     /* task, hash, layer, module -> bytes */
@@ -56,10 +56,10 @@ enum kv_op {
     KV_OP_STAGE_TASK, /* task, verb -> standing */
     KV_OP_STAGE_CLEAR,
     KV_OP_COMMIT,
-    KV_OP_ABORT, /* status, sentence */
-    KV_OP_SUM,   /* name -> sum */
-    KV_OP_SPOIL, /* id, generation, DP rank, status, sentence */
-    KV_OP_USAGE, /* with sequences, ids -> its entry of `ranks`, bytes done of each id */
+    KV_OP_ABORT,      /* status, sentence */
+    KV_OP_SUM,        /* name -> sum */
+    KV_OP_SPOIL,      /* id, generation, DP rank, status, sentence */
+    KV_OP_USAGE,      /* with sequences, ids -> its entry of `ranks`, bytes done of each id */
     KV_OP_LORA_USAGE, /* with tasks -> its `lora` */
 
     /* To rank 0. A claim, an import or a load lasts no longer than its connection. */

@@ -66,8 +66,8 @@ static void create_cache(struct rank *rank, const kv_lora_model *model, uint32_t
 static void create_ranks(struct rig *rig, uint64_t max_rank, uint64_t pages)
 {
     *rig = (struct rig){.layout = layout_of("{'layers': [{'count': %d, 'kv_heads': 1, 'head_dim': 16}], "
-                                  "'parallel': {'tp': 2, 'pp': 2}}",
-                                  LAYERS)};
+                                            "'parallel': {'tp': 2, 'pp': 2}}",
+                                            LAYERS)};
     rig->model = model_of(rig->layout, max_rank);
     for (uint32_t index = 0; index < RANKS; index++) {
         kv_capacity capacity = {sizeof capacity, .tokens = 32, .staging_bytes = 4 << 20};
@@ -104,9 +104,9 @@ static kv_adapter *adapter_of(const kv_lora_model *model, uint32_t low, uint32_t
 {
     kv_adapter_module modules[2 * LAYERS];
     for (uint32_t i = 0; i < COUNT(modules); i++)
-        modules[i] = (kv_adapter_module){sizeof *modules,    i / 2,         shapes[i % 2].module,
-                                         i < 2 ? low : high, KV_F32,        1,
-                                         values + seed,      values + seed + 1, values + seed + 2};
+        modules[i] = (kv_adapter_module){sizeof *modules,  i / 2, shapes[i % 2].module, i < 2 ? low : high,
+                                         KV_F32,           1,     values + seed,        values + seed + 1,
+                                         values + seed + 2};
     kv_adapter *adapter;
     assert_ok(kv_adapter_create(model, modules, COUNT(modules), NULL, &adapter));
     return adapter;
@@ -200,7 +200,8 @@ static void what_one_rank_evicts_all_do_unless_an_engine_keeps_it(void **state)
     assert_fails(kv_client_lora_evict(rig.client, "used", NULL), KV_BUSY, "used");
     assert_fails(load(&rig, "used", adapter_of(rig.model, 1, 1, 1), KV_LORA_REPLACE, ""), KV_BUSY, "used");
     assert_int_equal(ranks_with(&rig, "more"), 0);
-    assert_int_equal(ranks_with(&rig, "used") + ranks_with(&rig, "pinned") + ranks_with(&rig, "big"), 3 * RANKS);
+    assert_int_equal(ranks_with(&rig, "used") + ranks_with(&rig, "pinned") + ranks_with(&rig, "big"),
+                     3 * RANKS);
     close_rig(&rig);
 }
 

@@ -80,8 +80,8 @@ void kv_client_close(kv_client *client);
 /* A descriptor whose `pools` lists the names in the runtime folder that a pool answers to. */
 kv_status kv_list_pools(kv_descriptor **descriptor);
 
-/* The pool with its occupancy, sequences, transfers and adapters. If a rank does not answer, `pool.problem` says so and
- * the occupancy is left out. */
+/* The pool with its occupancy, sequences, transfers and adapters. If a rank does not answer, `pool.problem`
+ * says so and the occupancy is left out. */
 kv_status kv_client_describe(kv_client *client, kv_descriptor **descriptor);
 
 /* A sequence with its digest, for which every page is read. */
