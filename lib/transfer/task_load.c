@@ -10,6 +10,7 @@
 #define CONTENTION_PATIENCE (5 * KV_SECOND)
 #define CONTENTION_PAUSE (2 * KV_MILLISECOND)
 
+/* NOLINTNEXTLINE(bugprone-macro-parentheses): `at` is a name that this declares */
 #define EACH_ID(at, set) for (void *at = json_object_iter(set); at; at = json_object_iter_next(set, at))
 
 static kv_status add_id(json_t *set, const char *id)

@@ -123,6 +123,10 @@ tasks_are() {
     is_x "$(jq -r '.[0]' <<<"$kept")" a
 }
 
+loads_broken_off() {
+    [[ $(grep -c "task 2 was not loaded" a.log) == "$1" ]]
+}
+
 # Usage: sabotaged SIGNAL FLAG... Loads x as task 2, with a signal or a flipped bit amid the last rank's share.
 sabotaged() {
     # shellcheck disable=SC2016 # for the inner shell, whose process becomes the tool
@@ -134,11 +138,14 @@ sabotaged() {
     lora_pool 1 --tp 2
     lora-load a "$X" --task 1
     run -137 sabotaged 9
+    eventually loads_broken_off 1
     run -75 sabotaged 0
     sabotaged 19 --timeout 0.5 2>messages 3>&- &
-    eventually eval '[[ $(grep -c "task 2 was not loaded" a.log) == 3 ]]'
+    eventually loads_broken_off 3
     kill -CONT "$(awk 'NR == 1 { print $1 }' wire)"
-    run -75 wait $!
+    code=0
+    wait $! || code=$?
+    [[ $code == 75 ]]
     lora-load a --list | holds '.lora.host.evictions == 0 and .lora.host.idle_pages == 2'
     is_x 1 a
     lora-load a "$Y" --task 2 | holds '.task.evicted == ["1"]'

@@ -43,8 +43,8 @@ kv_status kv_lora_cache_create(kv_pool *pool, const kv_lora_model *model, const 
 void kv_lora_cache_destroy(kv_lora_cache *cache);
 bool kv_lora_is_enabled(const kv_lora_cache *cache);
 
-/* Whether this host has the memory for such a cache on every rank of the model's layout. It touches no GPU, and
- * so may come before the ranks are forked. */
+/* Whether this host has the memory for such a cache on every rank of the model's layout. It touches no GPU,
+ * and so may come before the ranks are forked. */
 kv_status kv_lora_cache_check(const kv_lora_model *model, const kv_lora_options *options, bool on_gpus);
 
 #define KV_LORA_PREFETCH 1U /* goes on to the device tier, if that has pages free or idle */
