@@ -82,6 +82,18 @@ bin_kv_bench_SOURCES = \
 	bin/bench/gpu.h \
 	bin/bench/gpu_cases.c \
 	bin/bench/host_cases.c \
+	bin/bench/lora.c \
+	bin/bench/lora.h \
+	bin/bench/lora_apply.c \
+	bin/bench/lora_churn.c \
+	bin/bench/lora_ensure.c \
+	bin/bench/lora_folder.c \
+	bin/bench/lora_folder.h \
+	bin/bench/lora_load.c \
+	bin/bench/lora_pass.c \
+	bin/bench/lora_pass.h \
+	bin/bench/lora_rig.c \
+	bin/bench/lora_rig.h \
 	bin/bench/measure.c \
 	bin/bench/measure.h \
 	bin/bench/peer.c \

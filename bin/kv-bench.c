@@ -8,8 +8,15 @@
 #include <string.h>
 #include <unistd.h>
 
-static struct bench_settings settings = {.device = "cpu", .rounds = 3, .transfers = 10000, .concurrency = 64};
+#define MOST_LORA_TOKENS 65536
+
 static char runtime_folder[] = "/tmp/kv-bench-XXXXXX";
+static struct bench_settings settings = {.device = "cpu",
+                                         .rounds = 3,
+                                         .transfers = 10000,
+                                         .concurrency = 64,
+                                         .adapters = 2000,
+                                         .folder = runtime_folder};
 static pid_t folder_owner;
 
 static const struct flag flags[] = {
@@ -22,7 +29,9 @@ static const struct flag flags[] = {
     {"peer", "HOST:PORT", "measure the link from this running pool instead", parse_text, &settings.peer, 0},
     {"transfers", "N", "soak: how many (10000)", parse_tokens, &settings.transfers, 0},
     {"concurrency", "N", "soak: how many at once (64)", parse_positive, &settings.concurrency, 0},
-    {"seed", "S", "soak: decides the lengths and the cancels (0)", parse_number, &settings.seed, 0},
+    {"adapters", "N", "lora: how many are churned (2000)", parse_positive, &settings.adapters, 0},
+    {"seed", "S", "decides the soak's lengths and cancels, and the churn (0)", parse_number, &settings.seed,
+     0},
     {0},
 };
 
@@ -33,15 +42,17 @@ static const struct tool tool = {
     "       kv-bench soak [LAYOUT] [--transfers N] [--concurrency N]\n"
     "       kv-bench pool\n"
     "       kv-bench attention [--tokens N] [--order O] [--block N] [--device D] [--case LIST]\n"
+    "       kv-bench lora [--model M] [--layers N] [--tokens N] [--adapters N] [--device D] [--case LIST]\n"
     "Measure transfers beside their baselines, checking every value; run many at once, with cancels;\n"
-    "measure the bookkeeping of a decode step and a fork; or measure attention.\n"
+    "measure the bookkeeping of a decode step and a fork; or measure attention or LoRA adapters.\n"
     "LAYOUT is the source (--model llama-3.1-8b --tp 4, 8192 tokens). The cases are small, small-first and\n"
     "layer-wise; on the host shm-reshard, shm-reshard-vs-ucx, shm-reorder, shm-convert, ucx-tcp and "
     "footprint;\n"
     "on GPUs cuda-ipc-reshard, cuda-ipc-reorder, cuda-ipc-convert, gpu-to-host, host-to-gpu and kernel; "
     "and,\n"
     "only if they are named, layer-wise-tcp and nccl.\n"
-    "Attention has decode-bf16, decode-f16, decode-fp8, decode-long, prefill and decode-in-transfer.\n",
+    "Attention has decode-bf16, decode-f16, decode-fp8, decode-long, prefill and decode-in-transfer.\n"
+    "LoRA has load, load-f32, load-evicting, ensure, apply, apply-prefill and churn; on GPUs also upload.\n",
     {flags, capacity_flags, layout_flags, client_flags},
 };
 
@@ -115,6 +126,32 @@ static int run_attention(void)
     return bench_exit_code();
 }
 
+static bool shapes_more_than_a_model(void)
+{
+    kv_layout_options given = layout_options;
+    layout_options.model = NULL;
+    layout_options.layers = 0;
+    bool shapes_more = layout_flags_given();
+    layout_options = given;
+    return shapes_more;
+}
+
+static int run_lora(void)
+{
+    if (settings.to_file || settings.to_device || settings.peer || shapes_more_than_a_model() ||
+        capacity.bytes || capacity.rank_bytes)
+        usage_error("lora measures one rank, and takes only --model, --layers, --tokens, --adapters, --seed, "
+                    "--device, --case and --rounds");
+    if (capacity.tokens > MOST_LORA_TOKENS)
+        usage_error("lora takes --tokens up to %d", MOST_LORA_TOKENS);
+    if (!layout_options.model)
+        layout_options.model = "llama-3.1-8b";
+    prepare_environment();
+    use_own_runtime_folder();
+    bench_lora(&settings);
+    return bench_exit_code();
+}
+
 int main(int argc, char **argv)
 {
     struct operands operands = parse_command_line(&tool, argc, argv);
@@ -122,9 +159,11 @@ int main(int argc, char **argv)
         return run_pool();
     if (operands.count == 1 && strcmp(operands.values[0], "attention") == 0)
         return run_attention();
+    if (operands.count == 1 && strcmp(operands.values[0], "lora") == 0)
+        return run_lora();
     bool soaks = operands.count == 1 && strcmp(operands.values[0], "soak") == 0;
     if (!soaks && (operands.count != 1 || strcmp(operands.values[0], "transfer") != 0))
-        usage_error("name the benchmark to run: transfer, soak, pool or attention");
+        usage_error("name the benchmark to run: transfer, soak, pool, attention or lora");
     if (settings.peer &&
         (soaks || settings.cases || settings.to_file || layout_flags_given() || !strchr(settings.peer, ':')))
         usage_error(
