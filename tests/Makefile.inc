@@ -1,9 +1,9 @@
 # Tests that need no device; those that run on both kinds; and those for GPUs alone.
-host_programs = tests/c/adapters tests/c/descriptors tests/c/kernels
+host_programs = tests/c/adapters tests/c/descriptors tests/c/kernels tests/c/tasks
 host_scripts = bench capacity hosts inspect models operations partition sequences-files soak steps trtllm usage wire
 device_programs = tests/c/layers tests/c/leases tests/c/moves tests/c/planner tests/c/pool tests/c/sharing \
 	tests/c/staging tests/c/transceiver tests/c/transfers
-device_scripts = faults files sequences serve transfer
+device_scripts = faults files lora sequences serve transfer
 gpu_programs = tests/gpu/attention_kernels tests/gpu/attention_streams tests/gpu/failures tests/gpu/kernels \
 	tests/gpu/streams tests/gpu/transports
 gpu_scripts = gpu system
@@ -17,7 +17,7 @@ if HAVE_CUDA
 images_library = $(abs_builddir)/tests/libkv-images.so
 shared_images = $(KEEP_LIBRARIES) $(images_library)
 CLEANFILES += $(images_library)
-$(images_library): kernels/cuda/attention_image.c kernels/cuda/kernels_image.c
+$(images_library): $(cuda_images)
 	$(AM_V_GEN)$(MKDIR_P) tests && $(CC) -shared -fPIC -o $@ $^
 endif
 
@@ -49,6 +49,9 @@ tests_c_descriptors_LDADD = $(TEST_LIBS)
 
 tests_c_kernels_CPPFLAGS = $(TEST_CPPFLAGS)
 tests_c_kernels_LDADD = $(TEST_LIBS)
+
+tests_c_tasks_CPPFLAGS = $(TEST_CPPFLAGS)
+tests_c_tasks_LDADD = $(TEST_LIBS)
 
 tests_c_layers_CPPFLAGS = $(TEST_CPPFLAGS)
 tests_c_layers_LDADD = $(TEST_LIBS)
