@@ -207,15 +207,22 @@ static void bound_by_pass(struct kv_attention_call *call)
     }
 }
 
-static void bound_by_room(struct kv_attention_call *call)
+static uint32_t room_for_tokens(const struct kv_attention_call *call)
 {
     const kv_attention *given = &call->given;
-    struct kv_attention_job *job = &call->job;
     uint64_t tokens =
         kv_min(kv_min(given->queries.tokens, given->output.tokens), call->step->buffers.most[KV_N_TOKENS]);
     tokens = given->keys.base ? kv_min(tokens, given->keys.tokens) : tokens;
     tokens = given->values.base ? kv_min(tokens, given->values.tokens) : tokens;
-    job->most_tokens = job->longest = (uint32_t)kv_min(tokens, INT32_MAX / given->queries.heads);
+    return (uint32_t)kv_min(tokens, INT32_MAX / given->queries.heads);
+}
+
+/* A graph is replayed for later passes, which may be any that fit. */
+static void bound_by_room(struct kv_attention_call *call)
+{
+    struct kv_attention_job *job = &call->job;
+    uint64_t tokens = call->room;
+    job->most_tokens = job->longest = call->room;
     job->most_entries = (uint32_t)kv_min(tokens, call->step->buffers.most[KV_N_ENTRIES]);
     job->shortest = 1;
     job->most_keys = (uint32_t)kv_min(tokens + (uint64_t)job->table_stride * job->block, INT32_MAX);
@@ -242,9 +249,10 @@ kv_status kv_attention_describe(struct kv_attention_call *call, uint32_t layer, 
     KV_TRY(call->given.flags & KV_FOLLOW_INDIRECTION ? kv_attention_follow_beams(call) : KV_OK);
 
     KV_TRY(kv_device_is_capturing(&call->step->pool->device, call->stream, &is_captured));
-    bound_by_room(call);
-    call->room = call->job.most_tokens;
-    if (!is_captured)
+    call->room = room_for_tokens(call);
+    if (is_captured)
+        bound_by_room(call);
+    else
         bound_by_pass(call);
     return KV_OK;
 }
