@@ -1,6 +1,5 @@
 # A fault at every step of a transfer, a step being any send on a socket by any process that takes part.
 # tests/faults/one-fault.sh runs one case and has the checks; a failure prints the arguments that replay it.
-# Runs alone.
 load helpers
 load tripwire
 
