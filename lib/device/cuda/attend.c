@@ -47,7 +47,8 @@ static kv_status launch_planned(struct kv_device *device, CUstream stream, const
     uint64_t blocks = kv_cuda_attention_blocks(job, &planned->tiling);
     if (!blocks)
         return KV_OK;
-    struct kv_cuda_grid attending = {{(uint32_t)blocks, 1}, planned->threads, planned->shared_bytes};
+    struct kv_cuda_grid attending = {
+        {(uint32_t)blocks, 1}, planned->threads, .shared_bytes = planned->shared_bytes};
     KV_TRY(kv_cuda_launch_for_caller(device, stream, kernels[planned->kernel], attending, &described));
 
     /* A thread blends four columns of a row. */
