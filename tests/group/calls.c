@@ -3,6 +3,7 @@
 
 #include "base/files.h"
 #include "group/place.h"
+#include "wire/names.h"
 
 #include <unistd.h>
 

@@ -2,6 +2,7 @@
 #include "job.h"
 
 #include "base/files.h"
+#include "group/meeting.h"
 
 #include <signal.h>
 #include <sys/socket.h>
