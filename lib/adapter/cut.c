@@ -25,14 +25,20 @@ struct kv_range kv_lora_layers_of(const kv_lora_model *model, uint32_t rank)
 
 kv_status kv_site_check_division(const struct kv_site *site, const kv_layout *layout, uint32_t module)
 {
-    uint32_t ways = ways_of(layout, module);
+    uint32_t all_ways = ways_of(layout, module);
+    if (site->groups % all_ways == 0)
+        return KV_OK;
+    if (all_ways % site->groups)
+        return kv_fail(KV_INVALID, "%u ranks cannot divide its %u groups of heads", all_ways, site->groups);
+
+    uint32_t ways = all_ways / site->groups;
     for (const kv_module_part *part = site->parts; part < site->parts + site->part_count; part++) {
         uint32_t units = part->heads ? part->heads : part->length;
 
         /* Ranks that shared an input would each add its effect to the sum. */
         bool replicates = part->heads && site->split == KV_SPLIT_OUT && ways % units == 0;
         if (units % ways && !replicates)
-            return kv_fail(KV_INVALID, "%u ranks cannot divide its %u %s", ways, units,
+            return kv_fail(KV_INVALID, "%u ranks cannot divide its %u %s", all_ways, units * site->groups,
                            part->heads                   ? "heads"
                            : site->split == KV_SPLIT_OUT ? "outputs"
                                                          : "inputs");
@@ -45,10 +51,11 @@ static struct kv_lora_side whole_side(uint32_t length)
     return (struct kv_lora_side){length, 1, {{0, 0, length}}};
 }
 
-static struct kv_lora_side divided_side(const struct kv_site *site, uint32_t ways, uint32_t place)
+/* Of the group that begins at `start`. */
+static struct kv_lora_side share_of_parts(const struct kv_site *site, uint32_t start, uint32_t ways,
+                                          uint32_t place)
 {
     struct kv_lora_side side = {.stretch_count = site->part_count};
-    uint32_t start = 0;
     for (uint32_t i = 0; i < site->part_count; i++) {
         kv_module_part part = site->parts[i];
         uint32_t shares = part.heads && part.heads < ways ? part.heads : ways;
@@ -59,6 +66,15 @@ static struct kv_lora_side divided_side(const struct kv_site *site, uint32_t way
         start += part.length;
     }
     return side;
+}
+
+static struct kv_lora_side divided_side(const struct kv_site *site, uint32_t length, uint32_t ways,
+                                        uint32_t place)
+{
+    if (site->groups % ways == 0)
+        return (struct kv_lora_side){length / ways, 1, {{length / ways * place, 0, length / ways}}};
+    uint32_t sharers = ways / site->groups;
+    return share_of_parts(site, place / sharers * (length / site->groups), sharers, place % sharers);
 }
 
 bool kv_site_cut(const kv_lora_model *model, uint32_t rank, uint32_t layer, uint32_t module,
@@ -73,8 +89,10 @@ bool kv_site_cut(const kv_lora_model *model, uint32_t rank, uint32_t layer, uint
 
     /* Tensor-parallel ranks are adjacent, and so are those of an attention DP group. */
     uint32_t ways = ways_of(&model->layout, module);
-    cut->in = site->split == KV_SPLIT_IN ? divided_side(site, ways, rank % ways) : whole_side(site->in);
-    cut->out = site->split == KV_SPLIT_OUT ? divided_side(site, ways, rank % ways) : whole_side(site->out);
+    cut->in =
+        site->split == KV_SPLIT_IN ? divided_side(site, site->in, ways, rank % ways) : whole_side(site->in);
+    cut->out = site->split == KV_SPLIT_OUT ? divided_side(site, site->out, ways, rank % ways)
+                                           : whole_side(site->out);
     cut->experts = site->experts;
     return true;
 }

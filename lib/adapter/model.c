@@ -70,7 +70,8 @@ bool kv_sites_equal(const struct kv_site *a, const struct kv_site *b, size_t cou
 {
     for (; count > 0; count--, a++, b++)
         if (a->in != b->in || a->out != b->out || a->experts != b->experts || a->split != b->split ||
-            a->is_rare != b->is_rare || memcmp(a->parts, b->parts, sizeof a->parts) != 0)
+            a->groups != b->groups || a->is_rare != b->is_rare ||
+            memcmp(a->parts, b->parts, sizeof a->parts) != 0)
             return false;
     return true;
 }

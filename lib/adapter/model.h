@@ -32,6 +32,7 @@ struct kv_site {
     uint32_t out;
     uint32_t experts;
     kv_tp_split split;
+    uint32_t groups;
     uint32_t part_count;
     kv_module_part parts[KV_MOST_PARTS];
 

@@ -19,7 +19,7 @@ void kv_add_site(struct kv_site_reader *reader, kv_module_shape shape, bool is_r
 {
     uint64_t divided = 0;
     for (size_t i = 0; i < KV_MOST_PARTS; i++)
-        divided += shape.parts[i].length;
+        divided += shape.parts[i].length * kv_max(shape.groups, 1);
     if (shape.split != KV_SPLIT_NONE)
         *(shape.split == KV_SPLIT_IN ? &shape.in : &shape.out) = kv_times(divided, shape.parts[0].length > 0);
     shape.first_layer = reader->layer;

@@ -17,6 +17,7 @@ enum kv_trait {
     KV_NO_MLP = 1 << 7,
     KV_WEIGHS_SHARED_EXPERT = 1 << 8,
     KV_FUSES_DELTA_NET = 1 << 9,
+    KV_QUARTERS_QKV = 1 << 10, /* each quarter of the heads has its three parts together */
 };
 
 unsigned kv_family_traits(const struct kv_config *config);

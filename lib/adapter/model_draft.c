@@ -37,10 +37,12 @@ static kv_status set_parts(struct kv_site *site, const kv_module_part *parts)
             return kv_fail(KV_INVALID, "parts: a length of %u cannot be %u heads", parts[i].length,
                            parts[i].heads);
         site->parts[site->part_count++] = parts[i];
-        total += parts[i].length;
+        total += (uint64_t)parts[i].length * site->groups;
     }
     if (total && site->split == KV_SPLIT_NONE)
         return kv_fail(KV_INVALID, "it has parts, but no split");
+    if (!total && site->groups > 1)
+        return kv_fail(KV_INVALID, "it has groups, but no parts");
     if (total && total != side)
         return kv_fail(KV_INVALID, "its parts add up to %" PRIu64 ", but %s is %u", total,
                        site->split == KV_SPLIT_IN ? "in" : "out", side);
@@ -60,6 +62,8 @@ static kv_status make_site(const kv_module_shape *shape, struct kv_site *site)
     if (shape->split > KV_SPLIT_IN)
         return kv_fail(KV_INVALID, "split is %" PRIu64 ", which is no kv_tp_split", shape->split);
     site->split = (kv_tp_split)shape->split;
+    KV_TRY(check_range("groups", kv_max(shape->groups, 1), KV_MAX_FEATURES));
+    site->groups = (uint32_t)kv_max(shape->groups, 1);
     return set_parts(site, shape->parts);
 }
 
@@ -117,7 +121,7 @@ static kv_status keep_divisible(struct kv_model_draft *draft)
     for (uint32_t layer = 0; layer < draft->layout->depth; layer++)
         for (uint32_t module = 0; module < KV_MODULE_END; module++) {
             struct kv_site *site = &draft->sites[layer][module];
-            kv_status status = kv_site_check_division(site, draft->layout, module);
+            kv_status status = site->in ? kv_site_check_division(site, draft->layout, module) : KV_OK;
             if (status && !site->is_rare)
                 return kv_context(status, "change tp, or give `modules` without %s, since in layer %u",
                                   kv_module_name((kv_module)module), layer);

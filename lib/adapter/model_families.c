@@ -8,10 +8,11 @@ static const struct {
     unsigned traits;
     const char *types; /* each between spaces */
 } families[] = {
-    {KV_FUSES_QKV, " baichuan chatglm codegen dbrx gpt2 gpt_bigcode mpt openai-gpt phi3 phi3_v phi4mm "
+    {KV_FUSES_QKV, " baichuan chatglm dbrx gpt2 mpt openai-gpt phi3 phi3_v phi4mm "
                    "phi4_multimodal qwen "},
-    {KV_FUSES_QKV | KV_INTERLEAVES_QKV,
-     " bloom falcon fuyu gpt_neox gpt_neox_japanese internlm2 persimmon RefinedWeb RefinedWebModel "},
+    {KV_FUSES_QKV | KV_INTERLEAVES_QKV, " bloom falcon fuyu gpt_bigcode gpt_neox gpt_neox_japanese internlm2 "
+                                        "persimmon RefinedWeb RefinedWebModel "},
+    {KV_FUSES_QKV | KV_QUARTERS_QKV, " codegen "},
     {KV_GATES_QUERIES, " qwen3_next qwen3_5_text qwen3_5_moe_text "},
     {KV_FUSES_GATE_UP, " chatglm glm glm4 glm4v_text phi3 phi3_v phi4mm phi4_multimodal "},
     {KV_GATES_MLP, " chatglm gemma gemma2 gemma3_text gemma3n_text gemma4_text "},

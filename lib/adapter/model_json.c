@@ -11,13 +11,14 @@ static const char *const split_names[] = {
 
 static json_t *with_parts(json_t *shape, const struct kv_site *site)
 {
-    if (site->part_count < 2)
+    if (site->part_count < 2 && site->groups == 1)
         return kv_json_with_nonzero(shape, "heads", site->parts[0].heads);
     json_t *parts = json_array();
     for (uint32_t i = 0; i < site->part_count; i++) {
         json_t *part = kv_json_with_count(json_object(), "length", site->parts[i].length);
         parts = kv_json_pushed(parts, kv_json_with_nonzero(part, "heads", site->parts[i].heads));
     }
+    shape = kv_json_with_nonzero(shape, "groups", site->groups > 1 ? site->groups : 0);
     return kv_json_with(shape, "parts", parts);
 }
 
@@ -88,6 +89,9 @@ static kv_status read_parts(const json_t *object, kv_module_shape *shape)
 {
     json_t *parts = NULL;
     uint32_t heads = 0;
+    uint32_t groups = 1;
+    KV_TRY(read_positive(object, "groups", &groups));
+    shape->groups = groups;
     KV_TRY(kv_json_array(object, "parts", &parts));
     KV_TRY(kv_json_u32(object, "heads", &heads));
     if (heads && parts)

@@ -17,6 +17,18 @@ static uint32_t value_dim_of(const struct kv_layer *cache)
     return cache->value_dim ? cache->value_dim : cache->head_dim;
 }
 
+/* Deals each part's heads into groups. If they do not come out even, no module is left. */
+static kv_module_shape in_groups(kv_module_shape shape, uint32_t groups)
+{
+    shape.groups = groups;
+    for (kv_module_part *part = shape.parts; part < shape.parts + KV_MOST_PARTS; part++) {
+        if (!groups || part->heads % groups)
+            return (kv_module_shape){0};
+        *part = (kv_module_part){part->length / groups, part->heads / groups};
+    }
+    return shape;
+}
+
 static void add_attention(struct kv_site_reader *reader, struct attention attention)
 {
     const struct kv_layer *cache = attention.cache;
@@ -40,13 +52,10 @@ static void add_attention(struct kv_site_reader *reader, struct attention attent
     if (attention.source != hidden || !q.length)
         return;
 
-    /* With one K/V head the two orders are the same, and as three parts the queries can be divided. */
-    if (reader->traits & KV_INTERLEAVES_QKV && cache->kv_heads > 1 && q.heads % cache->kv_heads == 0) {
-        uint64_t group = ((uint64_t)q.length + k.length + v.length) / cache->kv_heads;
-        kv_add_site(reader, KV_WIDENING(first, hidden, kv_heads_of(cache->kv_heads, group)), !is_fused);
-    } else {
-        kv_add_site(reader, KV_WIDENING(first, hidden, q, k, v), !is_fused);
-    }
+    uint32_t groups = reader->traits & KV_INTERLEAVES_QKV ? cache->kv_heads
+                      : reader->traits & KV_QUARTERS_QKV  ? 4
+                                                          : 1;
+    kv_add_site(reader, in_groups(KV_WIDENING(first, hidden, q, k, v), groups), !is_fused);
 }
 
 static uint32_t query_heads(struct kv_site_reader *reader, const struct kv_layer *cache)
@@ -132,9 +141,10 @@ static void add_projections(struct kv_site_reader *reader, const struct kv_mixer
     } else if (keeps(mixer, 4, "recurrent")) {
         /* A delta net's queries, keys, values and gates lie together for each key head. */
         kv_module_part values = channels_of(&states[2]);
-        kv_module_part all = {kv_times(2, (uint64_t)x.length + values.length), x.heads};
         if (reader->traits & KV_FUSES_DELTA_NET)
-            kv_add_site(reader, KV_WIDENING(KV_MAMBA_IN_PROJ, hidden, all), false);
+            kv_add_site(reader,
+                        in_groups(KV_WIDENING(KV_MAMBA_IN_PROJ, hidden, x, x, values, values), x.heads),
+                        false);
         x = values;
     } else {
         return;

@@ -74,6 +74,10 @@ typedef struct kv_module_shape {
     uint32_t experts;                    /* default 1 */
     uint64_t split;                      /* a kv_tp_split */
     kv_module_part parts[KV_MOST_PARTS]; /* default: one */
+
+    /* How often the row of parts comes, as where each K/V head lies beside its queries; default 1. A rank has
+     * whole groups, or if there are more ranks than groups, its share of each part of one. */
+    uint64_t groups;
 } kv_module_shape;
 
 typedef struct kv_lora_model_options {
