@@ -16,7 +16,7 @@ readonly SYSTEM_LIBRARIES='/(ld-linux[^/]*|lib(c|dl|m|pthread|resolv|rt|util)\.s
 copy_tests() {
     local bats_root
     bats_root=$(dirname "$(dirname "$(readlink -f "$(command -v bats)")")")
-    mkdir -p "$top"/{tests/attention,tests/c,tests/gpu,tests/sequences,tests/steps,libexec}
+    mkdir -p "$top"/{tests,libexec}
     cp --parents "$@" "$top"
     cp "$images" "$top/lib"
     cp -r "$source_root"/tests/{run,tools} "$top/tests"
