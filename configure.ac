@@ -22,6 +22,8 @@ PKG_CHECK_MODULES([JANSSON], [jansson >= 2.13])
 PKG_CHECK_MODULES([OPENSSL], [openssl >= 1.1.1])
 dnl xxHash is compiled in from its header, once for each instruction set.
 PKG_CHECK_MODULES([XXHASH], [libxxhash >= 0.8])
+dnl These are loaded when an adapter first needs them, so the build needs only their headers.
+PKG_CHECK_MODULES([READERS], [libarchive >= 3.3.3 zlib libpcre2-8])
 PKG_CHECK_MODULES([CMOCKA], [cmocka], [have_cmocka=yes], [have_cmocka=no])
 AM_CONDITIONAL([HAVE_CMOCKA], [test "$have_cmocka" = yes])
 

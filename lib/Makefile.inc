@@ -196,6 +196,8 @@ libkv_internal_la_SOURCES = \
 	lib/step/step.h \
 	lib/step/tables.c \
 	lib/step/upload.c \
+	lib/store/archive_api.c \
+	lib/store/archive_api.h \
 	lib/store/describe.c \
 	lib/store/exchange.c \
 	lib/store/exchange.h \
@@ -204,8 +206,14 @@ libkv_internal_la_SOURCES = \
 	lib/store/exchange_header.h \
 	lib/store/exchange_infer.c \
 	lib/store/exchange_open.c \
+	lib/store/inflow.c \
+	lib/store/inflow.h \
+	lib/store/npy.c \
+	lib/store/npy.h \
 	lib/store/safetensors.c \
 	lib/store/safetensors.h \
+	lib/store/unpack.c \
+	lib/store/unpack.h \
 	lib/transfer/admin.c \
 	lib/transfer/arrival.c \
 	lib/transfer/arrival.h \

@@ -25,8 +25,21 @@ libkv_internal_la_SOURCES += \
 	lib/adapter/contents.c \
 	lib/adapter/contents.h \
 	lib/adapter/create.c \
+	lib/adapter/files.c \
+	lib/adapter/files.h \
+	lib/adapter/files_archive.c \
 	lib/adapter/fill.c \
 	lib/adapter/hash.c \
 	lib/adapter/leaves.c \
 	lib/adapter/open.c \
+	lib/adapter/patterns.c \
+	lib/adapter/patterns.h \
+	lib/adapter/peft.c \
+	lib/adapter/peft_config.c \
+	lib/adapter/peft_config.h \
+	lib/adapter/peft_module.c \
+	lib/adapter/peft_module.h \
+	lib/adapter/peft_names.c \
+	lib/adapter/peft_names.h \
+	lib/adapter/trtllm.c \
 	lib/adapter/visit.c

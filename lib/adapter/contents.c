@@ -4,9 +4,11 @@
 #include "base/numbers.h"
 #include "layout/dtype.h"
 
+#include <fnmatch.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/stat.h>
 
 struct kv_loan {
@@ -38,7 +40,6 @@ kv_status kv_adapter_start(const kv_lora_model *model, const kv_adapter_options 
     if (!made)
         return kv_fail_memory();
     atomic_init(&made->references, 1);
-    made->fd = -1;
     kv_status status = set_up(made, model, options);
     if (status) {
         kv_adapter_free(made);
@@ -67,7 +68,8 @@ void kv_adapter_drop_origins(kv_adapter *adapter)
     }
     json_decref(adapter->names);
     adapter->names = NULL;
-    kv_close(&adapter->fd);
+    while (adapter->file_count)
+        kv_close(&adapter->files[--adapter->file_count].fd);
 }
 
 void kv_adapter_free(kv_adapter *adapter)
@@ -140,14 +142,16 @@ kv_status kv_adapter_add_packed(kv_adapter *adapter, struct kv_lora_row row,
 
 void kv_adapter_take_file(kv_adapter *adapter, int *fd)
 {
+    struct kv_held_file *file = &adapter->files[adapter->file_count++];
     struct stat about;
     if (fstat(*fd, &about) == 0)
-        adapter->modified = about.st_mtim;
-    adapter->fd = *fd;
+        file->modified = about.st_mtim;
+    file->fd = *fd;
     *fd = -1;
 }
 
-kv_status kv_adapter_borrow(kv_adapter *adapter, uint64_t offset, uint64_t bytes, const char **memory)
+kv_status kv_adapter_borrow(kv_adapter *adapter, uint32_t file, uint64_t offset, uint64_t bytes,
+                            char **memory)
 {
     struct kv_loan *loan = malloc(kv_add(sizeof *loan, bytes));
     if (!loan)
@@ -155,7 +159,23 @@ kv_status kv_adapter_borrow(kv_adapter *adapter, uint64_t offset, uint64_t bytes
     loan->next = adapter->loans;
     adapter->loans = loan;
     *memory = loan->bytes;
-    return kv_read_at(adapter->fd, loan->bytes, bytes, offset);
+    return kv_read_at(adapter->files[file].fd, loan->bytes, bytes, offset);
+}
+
+kv_status kv_adapter_skip(kv_adapter *adapter, const char *patterns, const char *name, bool *is_skipped)
+{
+    *is_skipped = false;
+    while (patterns && *patterns && !*is_skipped) {
+        size_t length = strcspn(patterns, ",");
+        char *pattern = strndup(patterns, length);
+        if (!pattern)
+            return kv_fail_memory();
+        *is_skipped = fnmatch(pattern, name, 0) == 0;
+        free(pattern);
+        patterns += length + strspn(patterns + length, ", ");
+    }
+    return *is_skipped && json_array_append_new(adapter->skipped, json_string(name)) ? kv_fail_memory()
+                                                                                     : KV_OK;
 }
 
 kv_status kv_adapter_warn(kv_adapter *adapter, const char *format, ...)

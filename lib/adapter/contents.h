@@ -10,6 +10,7 @@
 #include <time.h>
 
 #define KV_DIGEST_BYTES 32
+#define KV_MOST_SHARDS 64
 
 /* One expert's matrix. Whatever it lacks of the row's rank is zeros, and one of rank 0 is absent. */
 struct kv_origin {
@@ -18,7 +19,8 @@ struct kv_origin {
     uint32_t rank;
     float scale;
 
-    const char *memory; /* NULL if its lines follow one another in the adapter's file, from `offset` on */
+    const char *memory; /* NULL if its lines follow one another in a file, from `offset` on */
+    uint32_t file;      /* among the adapter's */
     uint64_t offset;
     uint64_t line_step; /* in memory, from one line to the next, in values */
     uint64_t value_step;
@@ -48,10 +50,16 @@ struct kv_site_contents {
     struct kv_origin (*origins)[KV_MATRICES]; /* one set for each expert */
 };
 
+struct kv_held_file {
+    int fd;
+    struct timespec modified;
+};
+
 struct kv_adapter {
     atomic_uint references;
     kv_lora_model *model;
     const char *format;
+    char path[300];  /* for messages; empty for an adapter from memory */
     json_t *skipped; /* arrays of strings */
     json_t *warnings;
 
@@ -60,8 +68,8 @@ struct kv_adapter {
     struct kv_site_contents *sites; /* as the model's */
 
     /* What the origins point to, until the values have been read. */
-    int fd;
-    struct timespec modified;
+    struct kv_held_file files[KV_MOST_SHARDS];
+    uint32_t file_count;
     json_t *names;
     struct kv_loan *loans;
 
@@ -89,7 +97,7 @@ struct kv_origin *kv_adapter_origins(kv_adapter *adapter, uint32_t layer, uint32
 /* For a site that has origins and no row yet. */
 void kv_adapter_add_row(kv_adapter *adapter, struct kv_lora_row row);
 
-/* A row whose experts follow one another in each matrix: in memory, or else in the adapter's file. */
+/* A row whose experts follow one another in each matrix: in memory, or else in the adapter's first file. */
 struct kv_packed_row {
     kv_dtype dtype;
     float scale;
@@ -101,13 +109,16 @@ struct kv_packed_row {
 kv_status kv_adapter_add_packed(kv_adapter *adapter, struct kv_lora_row row,
                                 const struct kv_packed_row *packed);
 
-/* Takes over *fd as the adapter's file. */
+/* Takes over *fd as the adapter's next file. */
 void kv_adapter_take_file(kv_adapter *adapter, int *fd);
 
-/* Reads part of that file into memory that lasts as long as the origins. */
-kv_status kv_adapter_borrow(kv_adapter *adapter, uint64_t offset, uint64_t bytes, const char **memory);
+/* Reads part of such a file into memory that lasts as long as the origins. */
+kv_status kv_adapter_borrow(kv_adapter *adapter, uint32_t file, uint64_t offset, uint64_t bytes,
+                            char **memory);
 void kv_adapter_drop_origins(kv_adapter *adapter);
 
+/* Notes the name among the skipped ones if one of the shell patterns "A,B" matches it. They may be NULL. */
+kv_status kv_adapter_skip(kv_adapter *adapter, const char *patterns, const char *name, bool *is_skipped);
 kv_status kv_adapter_warn(kv_adapter *adapter, const char *format, ...) KV_PRINTF(2);
 
 /* Once all rows are there, checks them and cuts them into leaves. */

@@ -86,7 +86,8 @@ static bool splits_equal(const kv_layout *a, const kv_layout *b)
 bool kv_lora_model_equal(const kv_lora_model *a, const kv_lora_model *b)
 {
     return splits_equal(&a->layout, &b->layout) && a->dtype == b->dtype && a->max_rank == b->max_rank &&
-           a->optimal_rank == b->optimal_rank &&
+           a->optimal_rank == b->optimal_rank && a->is_gated == b->is_gated &&
+           a->interleaves_experts == b->interleaves_experts &&
            memcmp(a->column_of, b->column_of, sizeof a->column_of) == 0 &&
            kv_sites_equal(a->sites, b->sites, (size_t)a->layout.depth * a->columns);
 }

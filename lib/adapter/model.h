@@ -51,6 +51,10 @@ struct kv_lora_model {
     uint32_t max_rank;
     uint32_t optimal_rank;
 
+    /* What it takes to understand an adapter's tensors, and the allowed sites do not show. */
+    bool is_gated;            /* so up_proj is the gate's partner */
+    bool interleaves_experts; /* their gate_up_proj has the outputs of gate and up in turns */
+
     uint32_t columns; /* the modules that any layer has, in ascending order */
     uint32_t module_of[KV_MODULE_END];
     uint8_t column_of[KV_MODULE_END];

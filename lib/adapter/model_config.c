@@ -33,6 +33,7 @@ static kv_status read_layers(struct kv_config *config, struct kv_model_draft *dr
     uint64_t depth;
     KV_TRY(kv_model_read_depth(config, &depth));
     KV_TRY(kv_model_read_dtype(config, &draft->weights_dtype));
+    draft->interleaves_experts = kv_config_equals(config, "model_type", "gpt_oss");
 
     struct kv_site_reader reader = {config, draft, kv_family_traits(config), .depth = (uint32_t)depth};
     for (; reader.layer < draft->layout->depth && !reader.status; reader.layer++) {

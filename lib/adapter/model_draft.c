@@ -6,6 +6,9 @@
 
 #define DEFAULT_MAX_RANK 64
 #define DEFAULT_OPTIMAL_RANK 8
+#define GATES \
+    (KV_MODULE_BIT(KV_MLP_GATE) | KV_MODULE_BIT(KV_MLP_GATE_UP) | KV_MODULE_BIT(KV_MOE_GATE) | \
+     KV_MODULE_BIT(KV_SHARED_EXPERT_GATE))
 
 /* With slots of at least 16 bytes, their numbers then fit in 32 bits. */
 #define MAX_PAGE_BYTES ((uint64_t)32 << 30)
@@ -166,6 +169,8 @@ static kv_lora_model *compact(const struct kv_model_draft *draft)
     model->dtype = (kv_dtype)draft->dtype;
     model->max_rank = (uint32_t)draft->max_rank;
     model->optimal_rank = (uint32_t)draft->optimal_rank;
+    model->is_gated = draft->is_gated;
+    model->interleaves_experts = draft->interleaves_experts;
 
     memset(model->column_of, KV_NO_COLUMN, sizeof model->column_of);
     for (uint32_t module = 0; module < KV_MODULE_END; module++)
@@ -198,6 +203,7 @@ static kv_status check_pages(const kv_lora_model *model)
 kv_status kv_model_draft_finish(struct kv_model_draft *draft, kv_lora_model **model)
 {
     KV_TRY(settle_options(draft));
+    draft->is_gated |= (modules_in(draft) & GATES) != 0;
     KV_TRY(keep_named(draft));
     KV_TRY(keep_divisible(draft));
     kv_lora_model *made = compact(draft);

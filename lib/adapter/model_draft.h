@@ -11,6 +11,8 @@ struct kv_model_draft {
     uint64_t optimal_rank;
     kv_dtype weights_dtype; /* the base model's, if known */
     kv_module_set named;    /* 0: all are allowed */
+    bool is_gated;
+    bool interleaves_experts;
     struct kv_site sites[][KV_MODULE_END];
 };
 

@@ -54,6 +54,10 @@ json_t *kv_lora_model_to_json(const kv_lora_model *model)
     json_t *object = kv_json_with_label(json_object(), "dtype", kv_dtype_name(model->dtype));
     object = kv_json_with_count(object, "max_rank", model->max_rank);
     object = kv_json_with_count(object, "optimal_rank", model->optimal_rank);
+    if (model->is_gated)
+        object = kv_json_with(object, "gated", json_true());
+    if (model->interleaves_experts)
+        object = kv_json_with(object, "interleaved_experts", json_true());
     return kv_json_with(object, "modules", runs);
 }
 
@@ -156,7 +160,8 @@ static kv_status read_options(const json_t *object, struct kv_model_draft *draft
     draft->dtype = dtype;
     draft->max_rank = max_rank;
     draft->optimal_rank = optimal_rank;
-    return KV_OK;
+    KV_TRY(kv_json_bool(object, "gated", &draft->is_gated));
+    return kv_json_bool(object, "interleaved_experts", &draft->interleaves_experts);
 }
 
 static kv_status read_model(const json_t *object, struct kv_model_draft *draft, kv_lora_model **model)

@@ -1,15 +1,66 @@
 /* An adapter from files. */
-#include "adapter/contents.h"
+#include "adapter/files.h"
+
+#include "base/files.h"
+#include "base/options.h"
+
+#include <string.h>
+
+static const char *name_of(const char *path)
+{
+    return strcmp(path, "-") == 0 ? "standard input" : path;
+}
+
+static kv_status survey_files(struct kv_search *search, const char *path)
+{
+    KV_TRY(kv_files_find(search, path));
+    const struct kv_adapter_file *files = search->files.of;
+    bool has_npy = files[KV_NPY_CONFIG].fd >= 0 || files[KV_NPY_WEIGHTS].fd >= 0;
+    bool has_peft =
+        files[KV_PEFT_CONFIG].fd >= 0 && (files[KV_PEFT_WEIGHTS].fd >= 0 || files[KV_PEFT_INDEX].fd >= 0);
+    KV_TRY(has_npy && !has_peft ? kv_trtllm_survey(search) : kv_peft_survey(search));
+    return kv_adapter_cut(search->adapter);
+}
 
 kv_status kv_adapter_survey(const kv_lora_model *model, const char *path, const kv_adapter_options *options,
                             kv_adapter **adapter)
 {
-    (void)model, (void)options, (void)adapter;
-    return kv_fail(KV_UNSUPPORTED, "%s: no format of files can be read yet", path);
+    kv_adapter_options chosen;
+    KV_READ_OPTIONS(chosen, options);
+    int64_t timeout;
+    KV_TRY(kv_duration("timeout", chosen.timeout, KV_DEFAULT_FILE_TIMEOUT, &timeout));
+
+    struct kv_search search = {
+        .skip = chosen.skip && *chosen.skip ? chosen.skip : NULL,
+        .deadline = kv_deadline_in(timeout, -1),
+    };
+    KV_TRY(kv_adapter_start(model, &chosen, &search.adapter));
+    kv_copy_text(search.adapter->path, sizeof search.adapter->path, name_of(path));
+    kv_status status = survey_files(&search, path);
+    kv_files_close(&search.files);
+    if (status) {
+        kv_adapter_free(search.adapter);
+        return kv_context(status, "%.300s", name_of(path));
+    }
+    *adapter = search.adapter;
+    return KV_OK;
 }
 
 kv_status kv_adapter_open(const kv_lora_model *model, const char *path, const kv_adapter_options *options,
                           kv_adapter **adapter)
 {
-    return kv_adapter_survey(model, path, options, adapter);
+    KV_REQUIRE(model);
+    KV_REQUIRE(path);
+    KV_REQUIRE(adapter);
+    kv_adapter_options chosen;
+    KV_READ_OPTIONS(chosen, options);
+
+    kv_adapter *made;
+    KV_TRY(kv_adapter_survey(model, path, options, &made));
+    kv_status status = kv_adapter_read_alone(made, chosen.threads);
+    if (status)
+        kv_adapter_free(made);
+    else
+        *adapter = made;
+    return status;
 }

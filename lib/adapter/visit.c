@@ -99,15 +99,17 @@ static kv_status take(kv_adapter *adapter, struct kv_leaf *leaf, char *values)
         &kv_adapter_site(adapter, leaf->row.layer, leaf->row.module)->origins[leaf->expert][leaf->matrix];
     size_t count = (size_t)leaf->lines * leaf->line_values;
 
-    kv_status status = fetch(adapter->fd, leaf, origin, values);
+    kv_status status = fetch(adapter->files[origin->file].fd, leaf, origin, values);
     if (!status)
         status = check_values(adapter, leaf, values, count);
     if (!status)
         return adapter->hasher->digest(values, count * kv_dtype_bytes(leaf->dtype), leaf->digest);
     if (origin->name)
-        return kv_context(status, "tensor %.300s", origin->name);
-    return kv_context(status, "%s of %s in layer %u", names[leaf->matrix], kv_module_name(leaf->row.module),
-                      leaf->row.layer);
+        kv_error_prefix("tensor %.300s", origin->name);
+    else
+        kv_error_prefix("%s of %s in layer %u", names[leaf->matrix], kv_module_name(leaf->row.module),
+                        leaf->row.layer);
+    return *adapter->path ? kv_context(status, "%s", adapter->path) : status;
 }
 
 static kv_status visit_leaf(struct tour *tour, size_t index, char *buffer)
@@ -160,11 +162,13 @@ static size_t useful_threads(const kv_adapter *adapter, uint64_t most)
 /* A trainer that saves over the file would leave a mixture of two adapters. */
 static kv_status check_unchanged(const kv_adapter *adapter)
 {
-    struct stat about;
-    if (adapter->fd >= 0 && fstat(adapter->fd, &about) == 0 &&
-        (about.st_mtim.tv_sec != adapter->modified.tv_sec ||
-         about.st_mtim.tv_nsec != adapter->modified.tv_nsec))
-        return kv_fail(KV_DAMAGED, "the file changed while it was being read");
+    for (const struct kv_held_file *file = adapter->files; file < adapter->files + adapter->file_count;
+         file++) {
+        struct stat about;
+        if (fstat(file->fd, &about) == 0 && (about.st_mtim.tv_sec != file->modified.tv_sec ||
+                                             about.st_mtim.tv_nsec != file->modified.tv_nsec))
+            return kv_fail(KV_DAMAGED, "%s: the file changed while it was being read", adapter->path);
+    }
     return KV_OK;
 }
 

@@ -30,12 +30,20 @@ binaries() {
     grep -rlP -m 1 '\A\x7fELF' "$top"/{bin,lib,tests}
 }
 
-# UCX is loaded at first use, so nothing lists it. Its TCP transport needs none of its modules.
+# Usage: copy_unlisted PKG_CONFIG_MODULE LIBRARY
+copy_unlisted() {
+    cp "$(cc -L"$(pkg-config --variable libdir "$1")" -print-file-name="$2")" "$top/lib"
+}
+
+# Some are loaded at first use, so nothing lists them. UCX's TCP transport needs none of its modules.
 copy_libraries() {
     local library
     if pkg-config --exists ucx; then
-        cp "$(cc -L"$(pkg-config --variable libdir ucx)" -print-file-name=libucp.so.0)" "$top/lib"
+        copy_unlisted ucx libucp.so.0
     fi
+    copy_unlisted libarchive libarchive.so.13
+    copy_unlisted zlib libz.so.1
+    copy_unlisted libpcre2-8 libpcre2-8.so.0
     for library in $(binaries | xargs ldd | awk '$2 == "=>" { print $3 }' | sort -u | grep -vE "$SYSTEM_LIBRARIES"); do
         [[ -e $top/lib/$(basename "$library") ]] || cp "$library" "$top/lib"
     done

@@ -1,0 +1,33 @@
+/* The bytes of a file or a pipe, in blocks, and decompressed if they come compressed. */
+#ifndef KV_STORE_INFLOW_H
+#define KV_STORE_INFLOW_H
+
+#include "base/deadline.h"
+
+#include <stddef.h>
+
+#define KV_SNIFFED_BYTES 512
+
+struct kv_inflow;
+
+struct kv_block {
+    const char *bytes;
+    size_t count; /* 0 at the end */
+};
+
+/* Borrows `fd`. Beyond `allowance` bytes, data that grows more than a hundredfold is taken for a bomb. */
+kv_status kv_inflow_open(int fd, uint64_t allowance, struct kv_deadline deadline, struct kv_inflow **inflow);
+void kv_inflow_close(struct kv_inflow *inflow);
+
+/* The first KV_SNIFFED_BYTES as they came, with zeros past the end, and how many there are. */
+struct kv_block kv_inflow_start(const struct kv_inflow *inflow);
+bool kv_inflow_is_compressed(const struct kv_inflow *inflow);
+
+/* The block is good until the next call. A checksum fails only at the end, so read that far. */
+kv_status kv_inflow_next(struct kv_inflow *inflow, struct kv_block *block);
+
+/* As lseek, in a file that is not compressed. */
+bool kv_inflow_can_seek(const struct kv_inflow *inflow);
+int64_t kv_inflow_seek(struct kv_inflow *inflow, int64_t offset, int whence);
+
+#endif
