@@ -6,6 +6,9 @@
 
 #define DEFAULT_MAX_RANK 64
 #define DEFAULT_OPTIMAL_RANK 8
+#define GATES \
+    (KV_MODULE_BIT(KV_MLP_GATE) | KV_MODULE_BIT(KV_MLP_GATE_UP) | KV_MODULE_BIT(KV_MOE_GATE) | \
+     KV_MODULE_BIT(KV_SHARED_EXPERT_GATE))
 
 /* With slots of at least 16 bytes, their numbers then fit in 32 bits. */
 #define MAX_PAGE_BYTES ((uint64_t)32 << 30)
@@ -37,10 +40,12 @@ static kv_status set_parts(struct kv_site *site, const kv_module_part *parts)
             return kv_fail(KV_INVALID, "parts: a length of %u cannot be %u heads", parts[i].length,
                            parts[i].heads);
         site->parts[site->part_count++] = parts[i];
-        total += parts[i].length;
+        total += (uint64_t)parts[i].length * site->groups;
     }
     if (total && site->split == KV_SPLIT_NONE)
         return kv_fail(KV_INVALID, "it has parts, but no split");
+    if (!total && site->groups > 1)
+        return kv_fail(KV_INVALID, "it has groups, but no parts");
     if (total && total != side)
         return kv_fail(KV_INVALID, "its parts add up to %" PRIu64 ", but %s is %u", total,
                        site->split == KV_SPLIT_IN ? "in" : "out", side);
@@ -60,6 +65,8 @@ static kv_status make_site(const kv_module_shape *shape, struct kv_site *site)
     if (shape->split > KV_SPLIT_IN)
         return kv_fail(KV_INVALID, "split is %" PRIu64 ", which is no kv_tp_split", shape->split);
     site->split = (kv_tp_split)shape->split;
+    KV_TRY(check_range("groups", kv_max(shape->groups, 1), KV_MAX_FEATURES));
+    site->groups = (uint32_t)kv_max(shape->groups, 1);
     return set_parts(site, shape->parts);
 }
 
@@ -117,7 +124,7 @@ static kv_status keep_divisible(struct kv_model_draft *draft)
     for (uint32_t layer = 0; layer < draft->layout->depth; layer++)
         for (uint32_t module = 0; module < KV_MODULE_END; module++) {
             struct kv_site *site = &draft->sites[layer][module];
-            kv_status status = kv_site_check_division(site, draft->layout, module);
+            kv_status status = site->in ? kv_site_check_division(site, draft->layout, module) : KV_OK;
             if (status && !site->is_rare)
                 return kv_context(status, "change tp, or give `modules` without %s, since in layer %u",
                                   kv_module_name((kv_module)module), layer);
@@ -162,6 +169,8 @@ static kv_lora_model *compact(const struct kv_model_draft *draft)
     model->dtype = (kv_dtype)draft->dtype;
     model->max_rank = (uint32_t)draft->max_rank;
     model->optimal_rank = (uint32_t)draft->optimal_rank;
+    model->is_gated = draft->is_gated;
+    model->interleaves_experts = draft->interleaves_experts;
 
     memset(model->column_of, KV_NO_COLUMN, sizeof model->column_of);
     for (uint32_t module = 0; module < KV_MODULE_END; module++)
@@ -194,6 +203,7 @@ static kv_status check_pages(const kv_lora_model *model)
 kv_status kv_model_draft_finish(struct kv_model_draft *draft, kv_lora_model **model)
 {
     KV_TRY(settle_options(draft));
+    draft->is_gated |= (modules_in(draft) & GATES) != 0;
     KV_TRY(keep_named(draft));
     KV_TRY(keep_divisible(draft));
     kv_lora_model *made = compact(draft);
