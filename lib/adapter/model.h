@@ -7,7 +7,7 @@
 #include <jansson.h>
 #include <kv/adapter.h>
 
-#define KV_MODULE_END 36
+#define KV_MODULE_END 42
 #define KV_NO_COLUMN UINT8_MAX
 #define KV_MAX_LORA_RANK 1024
 #define KV_MAX_FEATURES (1U << 20) /* of a module's input or output */
@@ -20,7 +20,7 @@ typedef uint64_t kv_module_set;
 
 /* Such as "attn_q,attn_v". */
 struct kv_modules_text {
-    char text[512];
+    char text[768];
 };
 
 struct kv_modules_text kv_modules_text(kv_module_set modules);

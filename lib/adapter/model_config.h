@@ -18,6 +18,8 @@ enum kv_trait {
     KV_WEIGHS_SHARED_EXPERT = 1 << 8,
     KV_FUSES_DELTA_NET = 1 << 9,
     KV_QUARTERS_QKV = 1 << 10, /* each quarter of the heads has its three parts together */
+    KV_SPLITS_DELTA_NET = 1 << 11,
+    KV_ADJUSTS_MLP = 1 << 12, /* to two thirds of the config's width */
 };
 
 unsigned kv_family_traits(const struct kv_config *config);

@@ -125,6 +125,35 @@ static kv_module_part channels_of(const struct kv_state_shape *state)
     return kv_heads_of(state->heads, state->rows);
 }
 
+/* The first Mamba makes its step sizes, through a bottleneck, and its B and C from the channels. */
+static void add_selection(struct kv_site_reader *reader, kv_module_part channels, uint32_t state_dim)
+{
+    const char *const *keys = KV_KEYS("mamba_dt_rank", "time_step_rank");
+    uint32_t bottleneck = (uint32_t)kv_divide_up(reader->hidden, 16);
+    if (!json_is_string(kv_config_find(reader->config, keys, NULL))) /* "auto" */
+        bottleneck = kv_read_size_or(reader, keys, bottleneck);
+    uint32_t selected = kv_times(bottleneck + 2ULL * state_dim, 1);
+    kv_add_site(reader, KV_NARROWING(KV_MAMBA_X_PROJ, selected, channels), false);
+    kv_add_site(reader, KV_WIDENING(KV_MAMBA_DT_PROJ, bottleneck, channels), false);
+}
+
+/* Queries are as long as keys, and the output's gates as values. Each value head has two more gates. */
+static void add_delta_net(struct kv_site_reader *reader, kv_module_part keys, kv_module_part values)
+{
+    uint32_t hidden = reader->hidden;
+    kv_module_part gates = kv_heads_of(values.heads, 1);
+    if (reader->traits & KV_FUSES_DELTA_NET) {
+        kv_module_shape inputs = KV_WIDENING(KV_MAMBA_IN_PROJ, hidden, keys, keys, values, values);
+        kv_add_site(reader, in_groups(inputs, keys.heads), false);
+        kv_add_site(reader, in_groups(KV_WIDENING(KV_DELTA_NET_BA, hidden, gates, gates), keys.heads), false);
+    } else if (reader->traits & KV_SPLITS_DELTA_NET) {
+        kv_add_site(reader, KV_WIDENING(KV_MAMBA_IN_PROJ, hidden, keys, keys, values), false);
+        kv_add_site(reader, KV_WIDENING(KV_DELTA_NET_Z, hidden, values), false);
+        kv_add_site(reader, KV_WIDENING(KV_DELTA_NET_B, hidden, gates), false);
+        kv_add_site(reader, KV_WIDENING(KV_DELTA_NET_A, hidden, gates), false);
+    }
+}
+
 static void add_projections(struct kv_site_reader *reader, const struct kv_mixer *mixer)
 {
     uint32_t hidden = reader->hidden;
@@ -136,16 +165,12 @@ static void add_projections(struct kv_site_reader *reader, const struct kv_mixer
         kv_add_site(reader, KV_WIDENING(KV_MAMBA_IN_PROJ, hidden, x, x, b, b, steps), false);
     } else if (keeps(mixer, 2, "ssm")) {
         kv_add_site(reader, KV_WIDENING(KV_MAMBA_IN_PROJ, hidden, x, x), false);
+        add_selection(reader, x, states[1].dim);
     } else if (keeps(mixer, 1, "conv")) {
         kv_add_site(reader, KV_WIDENING(KV_MAMBA_IN_PROJ, hidden, x, x, x), false);
     } else if (keeps(mixer, 4, "recurrent")) {
-        /* A delta net's queries, keys, values and gates lie together for each key head. */
-        kv_module_part values = channels_of(&states[2]);
-        if (reader->traits & KV_FUSES_DELTA_NET)
-            kv_add_site(reader,
-                        in_groups(KV_WIDENING(KV_MAMBA_IN_PROJ, hidden, x, x, values, values), x.heads),
-                        false);
-        x = values;
+        add_delta_net(reader, x, channels_of(&states[2]));
+        x = channels_of(&states[2]);
     } else {
         return;
     }

@@ -16,7 +16,7 @@
             "shared_intermediate_size")
 #define SHARED_COUNT_KEYS KV_KEYS("n_shared_experts", "num_shared_experts", "moe_num_shared_experts")
 
-/* DeciLM rounds its widths up to a multiple of this. */
+/* DeciLM and LFM2 round their widths up to a multiple of this. */
 #define BLOCK_WIDTH_UNIT 256
 
 static bool has(const struct kv_site_reader *reader, const char *const *keys)
@@ -65,6 +65,13 @@ static void add_mlp(struct kv_site_reader *reader, uint32_t first, uint32_t oute
         kv_add_site(reader, KV_WIDENING(KV_MLP_GATE_UP, outer, inner, inner), !is_fused);
 }
 
+static uint32_t rounded_width(double width, uint32_t unit)
+{
+    if (width > KV_MAX_FEATURES)
+        return UINT32_MAX;
+    return width < 1 ? 0 : (uint32_t)kv_round_up((uint64_t)width, kv_max(unit, 1));
+}
+
 static uint32_t width_of_block(struct kv_site_reader *reader, const json_t *block)
 {
     struct kv_config config = {.text = block};
@@ -74,9 +81,21 @@ static uint32_t width_of_block(struct kv_site_reader *reader, const json_t *bloc
     if (kv_config_flag(&config, "no_op", false) || kv_config_flag(&config, "replace_with_linear", false))
         return 0;
     double scaled = 2 * json_number_value(json_object_get(block, "ffn_mult")) * reader->hidden / 3;
-    if (width || scaled < 1)
+    return width ? width : rounded_width(scaled, BLOCK_WIDTH_UNIT);
+}
+
+static uint32_t adjusted_width(struct kv_site_reader *reader, uint32_t stated)
+{
+    const struct kv_config *config = reader->config;
+    uint32_t width = kv_read_size_or(reader, KV_KEYS("block_ff_dim"), stated);
+    if (!kv_config_flag(config, "block_auto_adjust_ff_dim", true))
         return width;
-    return scaled > KV_MAX_FEATURES ? UINT32_MAX : (uint32_t)kv_round_up((uint64_t)scaled, BLOCK_WIDTH_UNIT);
+    width = (uint32_t)(2ULL * width / 3);
+    const json_t *factor = json_object_get(config->text, "block_ffn_dim_multiplier");
+    if (json_is_null(factor))
+        return width;
+    uint32_t unit = kv_read_size_or(reader, KV_KEYS("block_multiple_of"), BLOCK_WIDTH_UNIT);
+    return rounded_width(width * (factor ? json_number_value(factor) : 1), unit);
 }
 
 static uint32_t dense_width(struct kv_site_reader *reader)
@@ -87,6 +106,8 @@ static uint32_t dense_width(struct kv_site_reader *reader)
         return width_of_block(reader, json_object_get(block, "ffn"));
 
     uint32_t width = kv_read_size(reader, WIDTH_KEYS);
+    if (reader->traits & KV_ADJUSTS_MLP)
+        width = adjusted_width(reader, width);
     if (!width && reader->traits & KV_FOURFOLD_MLP)
         width = kv_times(reader->hidden, 4);
     if (kv_config_flag(config, "use_double_wide_mlp", false) &&

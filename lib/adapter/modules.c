@@ -34,6 +34,12 @@ static const char *const names[KV_MODULE_END] = {
     [KV_ATTN_Q_B] = "attn_q_b",
     [KV_ATTN_KV_A] = "attn_kv_a",
     [KV_ATTN_KV_B] = "attn_kv_b",
+    [KV_MAMBA_X_PROJ] = "mamba_x_proj",
+    [KV_MAMBA_DT_PROJ] = "mamba_dt_proj",
+    [KV_DELTA_NET_Z] = "delta_net_z",
+    [KV_DELTA_NET_B] = "delta_net_b",
+    [KV_DELTA_NET_A] = "delta_net_a",
+    [KV_DELTA_NET_BA] = "delta_net_ba",
 };
 
 const char *kv_module_name(kv_module module)

@@ -66,6 +66,12 @@ static const struct {
     {MOE, KV_MOE_LATENT_FC2, KV_LINEAR_EXACT, " fc2_latent_proj "},
     {RECURRENT, KV_MAMBA_IN_PROJ, KV_LINEAR_EXACT, " in_proj in_proj_qkv in_proj_qkvz "},
     {RECURRENT, KV_MAMBA_OUT_PROJ, KV_LINEAR_EXACT, " out_proj "},
+    {RECURRENT, KV_MAMBA_X_PROJ, KV_LINEAR_EXACT, " x_proj "},
+    {RECURRENT, KV_MAMBA_DT_PROJ, KV_LINEAR_EXACT, " dt_proj "},
+    {RECURRENT, KV_DELTA_NET_Z, KV_LINEAR_EXACT, " in_proj_z "},
+    {RECURRENT, KV_DELTA_NET_B, KV_LINEAR_EXACT, " in_proj_b "},
+    {RECURRENT, KV_DELTA_NET_A, KV_LINEAR_EXACT, " in_proj_a "},
+    {RECURRENT, KV_DELTA_NET_BA, KV_LINEAR_EXACT, " in_proj_ba "},
 };
 
 /* Names that fit no pair of the tables above, and ones that do. */

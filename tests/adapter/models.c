@@ -36,7 +36,7 @@ static const struct {
     {"qwen3-next-80b-a3b", 0,
      "moe_h_to_4h* 2048>512 x512, moe_4h_to_h* 512>2048 x512, moe_gate* 2048>512 x512, moe_router* 2048>512, "
      "mlp_router* 2048>1, shared_expert_h_to_4h 2048>512, shared_expert_4h_to_h 512>2048, shared_expert_gate "
-     "2048>512, mamba_in_proj 2048>12288 in 16, mamba_out_proj 4096>2048"},
+     "2048>512, mamba_in_proj 2048>12288 in 16, mamba_out_proj 4096>2048, delta_net_ba 2048>64 in 16"},
     {"qwen3-next-80b-a3b", 3,
      "attn_qkv* 2048>9216, attn_q 2048>8192, attn_k 2048>512, attn_v 2048>512, attn_dense 4096>2048, "
      "moe_h_to_4h* 2048>512 x512, moe_4h_to_h* 512>2048 x512, moe_gate* 2048>512 x512, moe_router* 2048>512, "
@@ -44,6 +44,19 @@ static const struct {
      "2048>512"},
     {"nemotron-h-56b", 0, "mamba_in_proj 8192>37120, mamba_out_proj 16384>8192"},
     {"nemotron-h-56b", 1, "mlp_h_to_4h 8192>32768, mlp_4h_to_h 32768>8192"},
+    {"mamba-340m", 0,
+     "mamba_in_proj 1024>4096, mamba_out_proj 2048>1024, mamba_x_proj 2048>160, mamba_dt_proj 128>2048"},
+    {SMALL ", 'model_type': 'qwen3_5_text', 'intermediate_size': 96, 'layer_types': ['linear_attention', "
+           "'full_attention'], 'linear_num_key_heads': 2, 'linear_key_head_dim': 8, "
+           "'linear_num_value_heads': 4, 'linear_value_head_dim': 12, 'linear_conv_kernel_dim': 4",
+     0,
+     "mlp_h_to_4h 64>96, mlp_4h_to_h 96>64, mlp_gate 64>96, mlp_gate_up* 64>192, mamba_in_proj 64>80, "
+     "mamba_out_proj 48>64, delta_net_z 64>48, delta_net_b 64>4, delta_net_a 64>4"},
+    {SMALL ", 'model_type': 'lfm2', 'block_ff_dim': 1000, 'intermediate_size': 1, 'layer_types': ['conv', "
+           "'full_attention'], 'conv_L_cache': 3",
+     0,
+     "mlp_h_to_4h 64>768, mlp_4h_to_h 768>64, mlp_gate 64>768, mlp_gate_up* 64>1536, mamba_in_proj 64>192, "
+     "mamba_out_proj 64>64"},
     {"t5-small", 5,
      "attn_qkv* 512>1536, attn_q 512>512, attn_k 512>512, attn_v 512>512, attn_dense 512>512, mlp_h_to_4h "
      "512>2048, mlp_4h_to_h 2048>512, cross_attn_qkv* 512>1536, cross_attn_q 512>512, cross_attn_k 512>512, "
@@ -179,13 +192,13 @@ static void every_module_has_a_name_that_parses(void **state)
     for (uint32_t module = 0; module < 2 * KV_MODULE_END; module++) {
         const char *name = kv_module_name(module);
         assert_int_equal(name != NULL,
-                         module <= KV_MOE_LATENT_FC2 || (module >= KV_ATTN_Q_A && module <= KV_ATTN_KV_B));
+                         module <= KV_MOE_LATENT_FC2 || (module >= KV_ATTN_Q_A && module < KV_MODULE_END));
         if (name) {
             assert_ok(kv_module_parse(name, &parsed));
             assert_int_equal(parsed, module);
         }
     }
-    assert_fails(kv_module_parse("attn", &parsed), KV_INVALID, "attn_kv_b");
+    assert_fails(kv_module_parse("attn", &parsed), KV_INVALID, "delta_net_ba");
 }
 
 #define assert_refused(split, options, naming) \

@@ -45,6 +45,12 @@ typedef enum kv_module {
     KV_ATTN_Q_B = 33,
     KV_ATTN_KV_A = 34,
     KV_ATTN_KV_B = 35,
+    KV_MAMBA_X_PROJ = 36,
+    KV_MAMBA_DT_PROJ = 37,
+    KV_DELTA_NET_Z = 38, /* in_proj_z, and so on; its other two have Mamba's names */
+    KV_DELTA_NET_B = 39,
+    KV_DELTA_NET_A = 40,
+    KV_DELTA_NET_BA = 41,
 } kv_module;
 
 /* "attn_qkv" and so on; NULL for any other value. */
