@@ -37,6 +37,19 @@ SPECIALIZED struct pair split_f16(words both)
                           _mm256_cvtph_ps(_mm256_extracti128_si256(codes, 1))}};
 }
 
+/* Only a NaN can overflow when it goes up: saturation stops a positive one, and the maximum a negative. */
+SPECIALIZED words join_bf16(struct pair values)
+{
+    const __m256i one = _mm256_set1_epi16(1);
+    const __m256i tie = _mm256_set1_epi16(INT16_MIN);
+    __m256i evens = (__m256i)values.half[0];
+    __m256i odds = (__m256i)values.half[1];
+    __m256i kept = _mm256_blend_epi16(_mm256_srli_epi32(evens, 16), odds, 0xAA);
+    __m256i dropped = _mm256_blend_epi16(evens, _mm256_slli_epi32(odds, 16), 0xAA);
+    __m256i carry = _mm256_min_epu16(_mm256_subs_epu16(dropped | (kept & one), tie), one);
+    return (words)_mm256_max_epu16(kept, _mm256_adds_epi16(kept, carry));
+}
+
 SPECIALIZED void store_f16(vector values, char *to)
 {
     _mm_storeu_si128((void *)to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));

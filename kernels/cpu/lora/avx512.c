@@ -39,6 +39,21 @@ SPECIALIZED struct pair split_f16(words both)
                           _mm512_cvtph_ps(_mm512_cvtepi32_epi16((__m512i)(both >> 16)))}};
 }
 
+/* Only a NaN can overflow when it goes up: saturation stops a positive one, and the maximum a negative. */
+SPECIALIZED words join_bf16(struct pair values)
+{
+    const __m512i swap_halves = _mm512_set4_epi32(0x0D0C0F0E, 0x09080B0A, 0x05040706, 0x01000302);
+    const __mmask64 low_halves = 0x3333333333333333;
+    const __m512i one = _mm512_set1_epi16(1);
+    const __m512i tie = _mm512_set1_epi16(INT16_MIN);
+    __m512i evens = (__m512i)values.half[0];
+    __m512i odds = (__m512i)values.half[1];
+    __m512i kept = _mm512_mask_shuffle_epi8(odds, low_halves, evens, swap_halves);
+    __m512i dropped = _mm512_mask_shuffle_epi8(evens, ~low_halves, odds, swap_halves);
+    __mmask32 goes_up = _mm512_cmpgt_epu16_mask(dropped | (kept & one), tie);
+    return (words)_mm512_max_epu16(kept, _mm512_mask_adds_epi16(kept, goes_up, kept, one));
+}
+
 SPECIALIZED void store_f16(vector values, char *to)
 {
     _mm256_storeu_si256((void *)to, _mm512_maskz_cvtps_ph(UINT16_MAX, values, _MM_FROUND_TO_NEAREST_INT));

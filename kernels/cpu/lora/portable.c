@@ -29,6 +29,19 @@ SPECIALIZED struct pair split_f16(words both)
     return (struct pair){{decode_f16(both), decode_f16(both >> 16)}};
 }
 
+/* In the high half of each word. */
+SPECIALIZED words round_to_bf16(vector values)
+{
+    words bits = (words)values;
+    integers is_number = values == values; // NOLINT(misc-redundant-expression)
+    return bits + ((0x7FFF + (bits >> 16 & 1)) & (words)is_number);
+}
+
+SPECIALIZED words join_bf16(struct pair values)
+{
+    return round_to_bf16(values.half[0]) >> 16 | (round_to_bf16(values.half[1]) & 0xFFFF0000U);
+}
+
 SPECIALIZED void store_f16(vector values, char *to)
 {
     for (size_t lane = 0; lane < LANES; lane++) {

@@ -5,6 +5,8 @@
 #include "cpu/lora/kernels.h"
 #include "cpu/vector/vector.h"
 
+#define COLUMN_BYTES (QUAD * sizeof(uint32_t)) /* that load_columns takes from a row */
+
 /* Each instruction set has its own of the functions that are only declared here. */
 
 /* Puts the even values before the odd ones. */
@@ -18,19 +20,34 @@ SPECIALIZED struct pair split_f16(words both);
 
 SPECIALIZED void store_f16(vector values, char *to);
 
-/* To nearest even, in the high half of each word. A NaN must be quiet, as the result of any sum is. */
-SPECIALIZED words round_to_bf16(vector values)
+/* The reverse of split_bf16, to nearest even. A NaN must be quiet, as the result of any sum is. */
+SPECIALIZED words join_bf16(struct pair values);
+
+/* Lane i of weights[j] is value j of row i, for as many values as COLUMN_BYTES hold. */
+SPECIALIZED void load_weights(kv_dtype dtype, const char *rows, size_t stride, vector weights[2 * QUAD])
 {
-    words bits = (words)values;
-    integers is_number = values == values; // NOLINT(misc-redundant-expression)
-    return bits + ((0x7FFF + (bits >> 16 & 1)) & (words)is_number);
+    words columns[QUAD];
+    load_columns(rows, stride, columns);
+    UNROLLED for (size_t j = 0; j < QUAD; j++)
+    {
+        if (dtype == KV_F32) {
+            weights[j] = (vector)columns[j];
+        } else {
+            struct pair both = dtype == KV_BF16 ? split_bf16(columns[j]) : split_f16(columns[j]);
+            weights[2 * j] = both.half[0];
+            weights[2 * j + 1] = both.half[1];
+        }
+    }
 }
 
-/* The reverse of load_pair. */
-SPECIALIZED void store_pair(kv_dtype dtype, struct pair values, char *to)
+/* The sums are in the order of load_pair. */
+SPECIALIZED void add_to_pair(kv_dtype dtype, const vector sums[2], char *to)
 {
+    struct pair values = load_pair(dtype, to);
+    values.half[0] += sums[0];
+    values.half[1] += sums[1];
     if (dtype == KV_BF16) {
-        words both = round_to_bf16(values.half[0]) >> 16 | (round_to_bf16(values.half[1]) & 0xFFFF0000U);
+        words both = join_bf16(values);
         memcpy(to, &both, sizeof both);
     } else if (dtype == KV_F16) {
         store_f16(values.half[0], to);
@@ -39,6 +56,12 @@ SPECIALIZED void store_pair(kv_dtype dtype, struct pair values, char *to)
         memcpy(to, &values.half[0], sizeof(vector));
         memcpy(to + sizeof(vector), &values.half[1], sizeof(vector));
     }
+}
+
+/* Into the first level. The address may lie beyond any array. */
+SPECIALIZED void prefetch_near(const char *base, size_t offset)
+{
+    __builtin_prefetch((const char *)((uintptr_t)base + offset));
 }
 
 /* These make the first argument of `loop` a constant, so that each value gets code without branches. */

@@ -1,8 +1,10 @@
 libkv_internal_la_SOURCES += \
 	kernels/cpu/lora/expand.h \
 	kernels/cpu/lora/kernels.h \
+	kernels/cpu/lora/panel.h \
 	kernels/cpu/lora/select.c \
 	kernels/cpu/lora/shrink.h \
+	kernels/cpu/lora/strip.h \
 	kernels/cpu/lora/vector.h \
 	kernels/cpu/vector/avx2.h \
 	kernels/cpu/vector/avx512.h \

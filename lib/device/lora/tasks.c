@@ -9,9 +9,7 @@
 /* Work counts the products of a weight and a row's value. Fetching a weight takes as long as so many rows. */
 #define ROWS_IN_A_FETCH 8
 #define LEAST_TURN (1 << 17)
-#ifndef LEAST_SHARED
 #define LEAST_SHARED (1 << 21) /* for less, waking a thread does not pay */
-#endif
 
 #define SPINS 100000 /* before a wait goes to sleep: some tens of microseconds */
 
