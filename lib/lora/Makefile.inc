@@ -20,4 +20,5 @@ libkv_internal_la_SOURCES += \
 	lib/lora/tasks.c \
 	lib/lora/tier.c \
 	lib/lora/tier.h \
+	lib/lora/tier_size.c \
 	lib/lora/upload.c

@@ -78,12 +78,14 @@ kv_status kv_lora_batch_create(kv_lora_cache *cache, const kv_lora_batch_options
     return status;
 }
 
-/* The driver frees a GPU's memory only once its streams are done, so by then they are with the outbox too. */
+/* The engine answers for its own work, but may not know that a plan is still on its way. */
 void kv_lora_batch_destroy(kv_lora_batch *batch)
 {
     if (!batch)
         return;
     struct kv_device *device = &batch->cache->pool->device;
+    uint64_t last_plan = batch->read_by[(batch->turn + KV_PLANS_AHEAD - 1) % KV_PLANS_AHEAD];
+    kv_timeline_await(batch->cache->pool, last_plan, kv_lora_deadline(batch->cache));
     kv_arena_destroy(&batch->scratch, device);
     kv_arena_destroy(&batch->plan, device);
     kv_arena_destroy(&batch->outbox, device);

@@ -38,18 +38,23 @@ static kv_status check_options(kv_lora_cache *cache, const kv_lora_options *opti
     return kv_duration("timeout", options->timeout, DEFAULT_TIMEOUT, &cache->timeout);
 }
 
+static kv_tier_size host_size(const kv_lora_options *options)
+{
+    return kv_tier_size_is_set(options->host) ? options->host : (kv_tier_size){.bytes = DEFAULT_HOST_BYTES};
+}
+
 static kv_status create_tiers(kv_lora_cache *cache, const kv_lora_options *options)
 {
     struct kv_device *device = &cache->pool->device;
     const struct kv_lora_paging *paging = &cache->paging;
-    kv_tier_size size =
-        kv_tier_size_is_set(options->host) ? options->host : (kv_tier_size){.bytes = DEFAULT_HOST_BYTES};
-    uint64_t pages = kv_tier_count_pages(size, paging, kv_available_memory());
+    uint32_t rank = cache->pool->rank;
+    uint64_t pages;
+    KV_TRY(kv_tier_settle_pages(host_size(options), cache->model, rank, kv_available_memory(), &pages));
     KV_TRY(kv_tier_create(&cache->tiers[KV_HOST_TIER], KV_HOST_TIER, device, pages, paging->page_bytes));
 
     uint64_t available = device->ops->available(device);
     if (kv_tier_size_is_set(options->device))
-        pages = kv_tier_count_pages(options->device, paging, available);
+        KV_TRY(kv_tier_settle_pages(options->device, cache->model, rank, available, &pages));
     else if (device->gpu)
         pages =
             kv_min(pages, kv_tier_count_pages((kv_tier_size){.share = DEFAULT_GPU_SHARE}, paging, available));
@@ -203,22 +208,23 @@ const kv_pool *kv_lora_cache_pool(const kv_lora_cache *cache)
 
 kv_status kv_lora_cache_check(const kv_lora_model *model, const kv_lora_options *options, bool on_gpus)
 {
-    KV_REQUIRE(model);
+    if (!model)
+        return KV_OK;
     kv_lora_options given;
     KV_READ_OPTIONS(given, options);
     KV_TRY(kv_tier_size_check(given.host, KV_HOST_TIER));
     KV_TRY(kv_tier_size_check(given.device, KV_DEVICE_TIER));
-    if (!kv_tier_size_is_set(given.host))
-        given.host.bytes = DEFAULT_HOST_BYTES;
 
     uint64_t available = kv_available_memory();
     uint64_t bytes = 0;
     for (uint32_t rank = 0; rank < kv_layout_ranks(&model->layout); rank++) {
-        struct kv_lora_paging paging = kv_lora_paging_of(model, rank);
-        uint64_t pages = kv_tier_count_pages(given.host, &paging, available);
+        uint64_t host_pages;
+        uint64_t device_pages = 0;
+        KV_TRY(kv_tier_settle_pages(host_size(&given), model, rank, available, &host_pages));
         if (!on_gpus && kv_tier_size_is_set(given.device))
-            pages = kv_add(pages, kv_tier_count_pages(given.device, &paging, available));
-        bytes = kv_add(bytes, kv_multiply(pages, paging.page_bytes));
+            KV_TRY(kv_tier_settle_pages(given.device, model, rank, available, &device_pages));
+        bytes = kv_add(
+            bytes, kv_multiply(kv_add(host_pages, device_pages), kv_lora_paging_of(model, rank).page_bytes));
     }
     if (bytes > available)
         return kv_fail(KV_NO_MEMORY, "the adapter cache needs %s of host memory, and %s are available",

@@ -75,6 +75,7 @@ struct kv_lora_request {
     kv_request_state state;
     struct kv_load *load; /* that it waits for, or that has failed */
     bool only_follows;    /* it brought no weights, so any that reach the task will do */
+    bool has_weights;     /* from before `load`, so the engine may be reading them */
 };
 
 struct kv_load {
@@ -233,6 +234,9 @@ kv_status kv_task_check_unclaimed(const struct kv_lora_task *task);
 kv_status kv_task_check_cached(const struct kv_lora_task *task, const char *id);
 kv_status kv_task_check_evictable(const struct kv_lora_task *task, const char *id);
 
+/* The last of its loads that may yet give it other weights, or NULL. */
+struct kv_load *kv_task_find_replacement(const struct kv_lora_task *task);
+
 /* Whether weights with this hash may be the task's. *is_there says that they already are. */
 kv_status kv_task_admit(const struct kv_lora_task *task, const char *hash, uint64_t flags, bool *is_there);
 
@@ -272,6 +276,13 @@ static inline struct kv_lora_request *kv_request_find(const kv_lora_cache *cache
     while (node && node->hash != hash)
         node = node->next;
     return node ? KV_CONTAINER(node, struct kv_lora_request, by_id) : NULL;
+}
+
+/* Whether it has been given its task's weights, which may still be on their way into the pages. */
+static inline bool kv_request_has_weights(const struct kv_lora_request *request)
+{
+    const struct kv_load *load = request->load;
+    return request->has_weights || !load || load->is_placed || (request->only_follows && !load->task);
 }
 
 /* Frees one that is done, and leaves its task to be tidied. */

@@ -45,13 +45,14 @@ static struct kv_content *allocate(size_t rows, uint32_t pages)
 kv_status kv_content_create(const kv_lora_cache *cache, struct kv_lora_task *task,
                             const struct kv_lora_row *rows, size_t count, struct kv_content **content)
 {
-    uint32_t pages = kv_lora_rows_place(cache->model, cache->pool->rank, rows, count, NULL);
+    uint32_t pages =
+        kv_lora_rows_place_in(cache->model, cache->pool->rank, &cache->paging, rows, count, NULL);
     KV_TRY(check_size(cache, task->id, pages));
     struct kv_content *created = allocate(count, pages);
     if (!created)
         return kv_fail_memory();
     created->task = task;
-    kv_lora_rows_place(cache->model, cache->pool->rank, rows, count, created->spots);
+    kv_lora_rows_place_in(cache->model, cache->pool->rank, &cache->paging, rows, count, created->spots);
     for (size_t row = 0; row < count; row++) {
         const struct kv_spot *spot = &created->spots[row];
         created->rows[row] = rows[row];

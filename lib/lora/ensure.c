@@ -35,7 +35,8 @@ static kv_status check_loaded(struct ensuring *ensuring, const struct kv_lora_re
     const struct kv_lora_task *task = request->task;
     const struct kv_load *load = request->load;
     bool has_own_load = load && !request->only_follows;
-    if (!has_own_load && kv_task_is_loaded(task))
+    bool awaits_load = load && (has_own_load || load->task);
+    if (!awaits_load && kv_task_is_loaded(task))
         return KV_OK;
     if (load && !load->task && (has_own_load || !kv_task_is_cached(task))) {
         ensuring->is_final = true;

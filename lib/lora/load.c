@@ -42,6 +42,7 @@ kv_status kv_load_create(const kv_lora_cache *cache, const kv_lora_source *sourc
     created->path = keep_text(&room, given.path);
     created->options = options;
     created->options.size = sizeof options;
+    created->options.timeout = options.timeout != 0 ? options.timeout : kv_seconds(cache->timeout);
     created->options.skip = keep_text(&room, options.skip);
     created->options.hash = keep_text(&room, options.hash);
     created->adapter = given.adapter ? kv_adapter_keep(given.adapter) : NULL;
@@ -270,8 +271,9 @@ kv_status kv_load_begin(kv_lora_cache *cache, struct kv_lora_task *task, struct 
 {
     *awaited = find_twin(task, load);
     if (!*awaited) {
+        bool can_be_judged = load->adapter && !kv_task_find_replacement(task);
         join(task, load);
-        kv_status status = load->adapter ? place(cache, load) : KV_NOT_YET;
+        kv_status status = can_be_judged ? place(cache, load) : KV_NOT_YET;
         if (status != KV_NOT_YET && !load->is_placed) {
             part(cache, load);
             return status;
@@ -298,7 +300,7 @@ static kv_status use_when_loaded(kv_lora_cache *cache, const char *id, uint64_t 
 {
     struct kv_lora_task *task = kv_task_find(cache, id);
     KV_TRY(kv_task_check_cached(task, id));
-    if (!kv_task_is_loaded(task))
+    if (!kv_task_is_loaded(task) || kv_task_find_replacement(task))
         return kv_fail(KV_NOT_YET, "timed out waiting for task '%s' to load", id);
     cache->tiers[KV_HOST_TIER].hits++;
     kv_task_use(cache, task, flags);

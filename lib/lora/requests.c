@@ -1,4 +1,5 @@
 /* Requests and their states. */
+#include "base/options.h"
 #include "lora/cache.h"
 
 #include <inttypes.h>
@@ -49,7 +50,8 @@ static kv_status check_owner(const struct kv_lora_request *request, const char *
     return KV_OK;
 }
 
-/* Without weights, a request waits for the first load that could bring some. */
+/* A request without weights waits for a replacement that came before it, or else for the task's first ones.
+ */
 static kv_status follow(kv_lora_cache *cache, struct kv_lora_task *task, uint64_t flags,
                         struct kv_load **awaited)
 {
@@ -58,10 +60,11 @@ static kv_status follow(kv_lora_cache *cache, struct kv_lora_task *task, uint64_
                        task->id);
     cache->tiers[KV_HOST_TIER].hits++;
     kv_task_use(cache, task, flags);
-    if (!task->content) {
+    *awaited = kv_task_find_replacement(task);
+    if (!*awaited && !task->content)
         *awaited = KV_CONTAINER(task->loads.next, struct kv_load, in_task);
+    if (*awaited)
         (*awaited)->users++;
-    }
     return KV_OK;
 }
 
@@ -76,6 +79,7 @@ static kv_status add(kv_lora_cache *cache, uint64_t id, struct kv_lora_task *tas
         return kv_fail_memory();
 
     struct kv_load *awaited = NULL;
+    bool has_weights = known && task->content && kv_request_has_weights(known);
     kv_status status =
         load ? kv_load_begin(cache, task, load, &awaited) : follow(cache, task, flags, &awaited);
     if (status) {
@@ -94,7 +98,23 @@ static kv_status add(kv_lora_cache *cache, uint64_t id, struct kv_lora_task *tas
     kv_load_abandon(cache, request->load);
     request->load = awaited;
     request->only_follows = !load;
+    request->has_weights = has_weights;
     return KV_OK;
+}
+
+/* If the id were still another request's, this one would get that one's adapter. */
+static kv_status add_without_task(kv_lora_cache *cache, uint64_t id, const kv_lora_source *source)
+{
+    kv_lora_source given;
+    KV_READ_OPTIONS(given, source);
+    if (given.adapter || given.path)
+        return kv_fail(KV_INVALID, "request %" PRIu64 " has weights, and no task id for them", id);
+    kv_lora_lock(cache);
+    const struct kv_lora_request *known = kv_request_find(cache, id);
+    return kv_lora_unlock(cache, known ? kv_fail(KV_EXISTS,
+                                                 "request %" PRIu64 " is one of task '%s' until it is done",
+                                                 id, known->task->id)
+                                       : KV_OK);
 }
 
 kv_status kv_lora_add_request(kv_lora_cache *cache, uint64_t request, const char *task,
@@ -103,10 +123,8 @@ kv_status kv_lora_add_request(kv_lora_cache *cache, uint64_t request, const char
     KV_REQUIRE(cache);
     if (!cache->model)
         return KV_OK;
-    if (!task && source && source->size >= sizeof *source && (source->adapter || source->path))
-        return kv_fail(KV_INVALID, "request %" PRIu64 " has weights, and no task id for them", request);
     if (!task)
-        return KV_OK;
+        return add_without_task(cache, request, source);
     uint64_t flags;
     struct kv_load *load;
     KV_TRY(check_names(request, task));
@@ -143,6 +161,12 @@ static kv_status introduce(kv_lora_cache *cache, uint64_t id, const char *task,
     return KV_OK;
 }
 
+/* Accepts NULL. */
+static bool is_in_device_tier(const struct kv_lora_request *request)
+{
+    return request && request->task->content && request->task->content->stays[KV_DEVICE_TIER].has_arrived;
+}
+
 static kv_status mark(kv_lora_cache *cache, uint64_t id, const char *name, kv_request_state state,
                       uint64_t moment)
 {
@@ -155,7 +179,7 @@ static kv_status mark(kv_lora_cache *cache, uint64_t id, const char *name, kv_re
 
     /* Even if the task stays: its last request may be on another stream. */
     struct kv_lora_task *task = request->task;
-    if (task->content && task->content->stays[KV_DEVICE_TIER].has_arrived)
+    if (is_in_device_tier(request))
         task->content->read_until = kv_max(task->content->read_until, moment);
     if (task->content)
         kv_content_touch(cache, task->content);
@@ -187,13 +211,18 @@ kv_status kv_lora_mark(kv_lora_cache *cache, uint64_t request, const char *task,
         return KV_OK;
     if (state < KV_REQUEST_ACTIVE || state > KV_REQUEST_DONE)
         return kv_fail(KV_INVALID, "%d is no state of a request", (int)state);
-    uint64_t moment = 0;
-    if (state != KV_REQUEST_ACTIVE)
-        KV_TRY(kv_lora_begin_letting_go(cache, stream, &moment));
+
+    /* Only pages that a stream may be reading are worth a call to the driver. */
+    kv_lora_lock(cache);
+    if (state == KV_REQUEST_ACTIVE || !is_in_device_tier(kv_request_find(cache, request)))
+        return kv_lora_unlock(cache, mark(cache, request, task, state, 0));
+    kv_lora_unlock(cache, KV_OK);
+
+    uint64_t moment;
+    KV_TRY(kv_lora_begin_letting_go(cache, stream, &moment));
     kv_lora_lock(cache);
     kv_status status = mark(cache, request, task, state, moment);
-    if (state != KV_REQUEST_ACTIVE)
-        kv_lora_end_letting_go(cache);
+    kv_lora_end_letting_go(cache);
     return kv_lora_unlock(cache, status);
 }
 

@@ -8,22 +8,12 @@ static struct kv_content *content_at(struct kv_list *node)
     return KV_CONTAINER(node, struct kv_stay, in_tier)->content;
 }
 
-/* Such a load may itself be waiting for room, so no other waits for it. */
-static bool is_to_be_replaced(const struct kv_lora_task *task)
-{
-    KV_EACH (node, &task->loads) {
-        const struct kv_load *load = KV_CONTAINER(node, struct kv_load, in_task);
-        if (load->flags & KV_LORA_REPLACE && !load->is_placed && task->content)
-            return true;
-    }
-    return false;
-}
-
+/* A replacement may itself be waiting for room, so no other load waits for it. */
 static bool is_wanted_on_host(const struct kv_content *content)
 {
     const struct kv_lora_task *task = content->task;
     return task->active || task->paused || task->is_pinned || task->change || content->holds ||
-           is_to_be_replaced(task);
+           (task->content && kv_task_find_replacement(task));
 }
 
 enum kv_use kv_content_use(const struct kv_content *content, struct kv_need need)

@@ -89,12 +89,22 @@ kv_status kv_task_check_evictable(const struct kv_lora_task *task, const char *i
     return check_unread(task, "evicted");
 }
 
-/* A request whose own weights are still to come, or have failed, does not have the task's. */
+struct kv_load *kv_task_find_replacement(const struct kv_lora_task *task)
+{
+    struct kv_load *last = NULL;
+    KV_EACH (node, &task->loads) {
+        struct kv_load *load = KV_CONTAINER(node, struct kv_load, in_task);
+        if (load->flags & KV_LORA_REPLACE && !load->is_placed)
+            last = load;
+    }
+    return last;
+}
+
 static kv_status check_replaceable(const struct kv_lora_task *task)
 {
     KV_EACH (node, &task->requests) {
         const struct kv_lora_request *request = KV_CONTAINER(node, struct kv_lora_request, in_task);
-        if (!request->load || request->only_follows)
+        if (kv_request_has_weights(request))
             return kv_fail(KV_BUSY, "task '%s' cannot be replaced while request %" PRIu64 " uses it",
                            task->id, request->id);
     }

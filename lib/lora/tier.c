@@ -7,30 +7,6 @@
 
 #define MOST_PAGES (1U << 24)
 
-kv_status kv_tier_size_check(kv_tier_size size, enum kv_tier_name name)
-{
-    if ((size.bytes != 0) + (size.module_layers != 0) + (size.share != 0) > 1)
-        return kv_fail(KV_INVALID, "give the %s tier only one of bytes, module_layers and share",
-                       kv_tier_text(name));
-    if (!(size.share >= 0 && size.share < 1))
-        return kv_fail(KV_INVALID, "the %s tier's share is %g, and must lie between 0 and 1",
-                       kv_tier_text(name), size.share);
-    return KV_OK;
-}
-
-uint64_t kv_tier_count_slots(kv_tier_size size, const struct kv_lora_paging *paging, uint64_t available)
-{
-    if (size.module_layers)
-        return kv_multiply(size.module_layers, kv_divide_up(paging->widest, paging->slot_values));
-    uint64_t bytes = size.bytes ? size.bytes : (uint64_t)(size.share * (double)available);
-    return bytes / (paging->page_bytes / paging->slots_per_page);
-}
-
-uint64_t kv_tier_count_pages(kv_tier_size size, const struct kv_lora_paging *paging, uint64_t available)
-{
-    return kv_max(1, kv_divide_up(kv_tier_count_slots(size, paging, available), paging->slots_per_page));
-}
-
 static kv_status allocate(struct kv_tier *tier, enum kv_tier_name name, struct kv_device *device,
                           uint64_t bytes)
 {

@@ -43,6 +43,10 @@ kv_status kv_tier_size_check(kv_tier_size size, enum kv_tier_name name);
 uint64_t kv_tier_count_slots(kv_tier_size size, const struct kv_lora_paging *paging, uint64_t available);
 uint64_t kv_tier_count_pages(kv_tier_size size, const struct kv_lora_paging *paging, uint64_t available);
 
+/* As many, or more if the size is that of one adapter which needs more. A whole number of pages stays so. */
+kv_status kv_tier_settle_pages(kv_tier_size size, const kv_lora_model *model, uint32_t rank,
+                               uint64_t available, uint64_t *pages);
+
 /* `tier` starts as all zeros, and is to be destroyed even after a failure. */
 kv_status kv_tier_create(struct kv_tier *tier, enum kv_tier_name name, struct kv_device *device,
                          uint64_t pages, uint64_t page_bytes);

@@ -16,7 +16,7 @@ extern "C" {
 typedef struct kv_lora_cache kv_lora_cache;
 typedef struct kv_lora_batch kv_lora_batch;
 
-/* On this rank. At most one field is set. */
+/* On this rank, and rounded up to whole pages. At most one field is set. */
 typedef struct kv_tier_size {
     uint64_t bytes;
     uint64_t module_layers; /* this many of the largest module, at rank 1 */
@@ -57,7 +57,7 @@ typedef struct kv_lora_source {
     uint64_t flags;
     kv_adapter *adapter;
     const char *path;
-    const kv_adapter_options *options; /* for `path` */
+    const kv_adapter_options *options; /* for `path`; the default of its timeout is the cache's */
 } kv_lora_source;
 
 /* Returns once the task is in the host tier. KV_EXISTS if the id has other weights, and KV_BUSY if those are
@@ -66,7 +66,7 @@ kv_status kv_lora_load(kv_lora_cache *cache, const char *task, const kv_lora_sou
 
 /* Makes the request an active one of the task, and leaves the loading to the background. It fails at once
  * for what it can see, such as KV_NOT_CACHED or KV_FULL; kv_lora_ensure reports the rest. A NULL task is a
- * request without an adapter, for which this does nothing. */
+ * request without an adapter, of which the cache keeps no record. */
 kv_status kv_lora_add_request(kv_lora_cache *cache, uint64_t request, const char *task,
                               const kv_lora_source *source);
 
@@ -175,6 +175,8 @@ typedef struct kv_lora_batch_options {
 /* Allocates all that its calls will need. */
 kv_status kv_lora_batch_create(kv_lora_cache *cache, const kv_lora_batch_options *options,
                                kv_lora_batch **batch);
+
+/* The caller's streams must have finished with what kv_lora_apply gave them. */
 void kv_lora_batch_destroy(kv_lora_batch *batch);
 
 /* The next `rows` rows of the pass, which are its tokens. A request that the cache does not know has no
