@@ -19,7 +19,7 @@ void kv_add_site(struct kv_site_reader *reader, kv_module_shape shape, bool is_r
 {
     uint64_t divided = 0;
     for (size_t i = 0; i < KV_MOST_PARTS; i++)
-        divided += shape.parts[i].length;
+        divided += shape.parts[i].length * kv_max(shape.groups, 1);
     if (shape.split != KV_SPLIT_NONE)
         *(shape.split == KV_SPLIT_IN ? &shape.in : &shape.out) = kv_times(divided, shape.parts[0].length > 0);
     shape.first_layer = reader->layer;
@@ -33,6 +33,7 @@ static kv_status read_layers(struct kv_config *config, struct kv_model_draft *dr
     uint64_t depth;
     KV_TRY(kv_model_read_depth(config, &depth));
     KV_TRY(kv_model_read_dtype(config, &draft->weights_dtype));
+    draft->interleaves_experts = kv_config_equals(config, "model_type", "gpt_oss");
 
     struct kv_site_reader reader = {config, draft, kv_family_traits(config), .depth = (uint32_t)depth};
     for (; reader.layer < draft->layout->depth && !reader.status; reader.layer++) {

@@ -11,13 +11,14 @@ static const char *const split_names[] = {
 
 static json_t *with_parts(json_t *shape, const struct kv_site *site)
 {
-    if (site->part_count < 2)
+    if (site->part_count < 2 && site->groups == 1)
         return kv_json_with_nonzero(shape, "heads", site->parts[0].heads);
     json_t *parts = json_array();
     for (uint32_t i = 0; i < site->part_count; i++) {
         json_t *part = kv_json_with_count(json_object(), "length", site->parts[i].length);
         parts = kv_json_pushed(parts, kv_json_with_nonzero(part, "heads", site->parts[i].heads));
     }
+    shape = kv_json_with_nonzero(shape, "groups", site->groups > 1 ? site->groups : 0);
     return kv_json_with(shape, "parts", parts);
 }
 
@@ -53,6 +54,10 @@ json_t *kv_lora_model_to_json(const kv_lora_model *model)
     json_t *object = kv_json_with_label(json_object(), "dtype", kv_dtype_name(model->dtype));
     object = kv_json_with_count(object, "max_rank", model->max_rank);
     object = kv_json_with_count(object, "optimal_rank", model->optimal_rank);
+    if (model->is_gated)
+        object = kv_json_with(object, "gated", json_true());
+    if (model->interleaves_experts)
+        object = kv_json_with(object, "interleaved_experts", json_true());
     return kv_json_with(object, "modules", runs);
 }
 
@@ -88,6 +93,9 @@ static kv_status read_parts(const json_t *object, kv_module_shape *shape)
 {
     json_t *parts = NULL;
     uint32_t heads = 0;
+    uint32_t groups = 1;
+    KV_TRY(read_positive(object, "groups", &groups));
+    shape->groups = groups;
     KV_TRY(kv_json_array(object, "parts", &parts));
     KV_TRY(kv_json_u32(object, "heads", &heads));
     if (heads && parts)
@@ -152,7 +160,8 @@ static kv_status read_options(const json_t *object, struct kv_model_draft *draft
     draft->dtype = dtype;
     draft->max_rank = max_rank;
     draft->optimal_rank = optimal_rank;
-    return KV_OK;
+    KV_TRY(kv_json_bool(object, "gated", &draft->is_gated));
+    return kv_json_bool(object, "interleaved_experts", &draft->interleaves_experts);
 }
 
 static kv_status read_model(const json_t *object, struct kv_model_draft *draft, kv_lora_model **model)
