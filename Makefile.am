@@ -37,6 +37,7 @@ dist_man_MANS = \
 	man/lora-load.1 \
 	man/libkv.3 \
 	man/kv-attention.3 \
+	man/kv-lora.3 \
 	man/kv-sequences.3 \
 	man/kv-transceiver.3 \
 	man/kv-descriptor.5 \
