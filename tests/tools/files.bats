@@ -146,4 +146,7 @@ cache() {
     ln -s private link.safetensors
     kv-send a s -o link.safetensors
     [[ -L link.safetensors && $(stat -c %a private) == 600 && $(digest private) == "$(digest a s)" ]]
+    ln -s /proc/self/fd/1 pipe.safetensors
+    refused 2 "not a regular file" kv-send a s -o pipe.safetensors
+    [[ -L pipe.safetensors ]]
 }
