@@ -47,8 +47,8 @@ static const struct flag flags[] = {
     {"unpin", NULL, "let the task be evicted again", parse_bool, &unpin, 0},
     {"evict", NULL, "remove the task from both tiers", parse_bool, &evict, 0},
     {"list", NULL, "describe both tiers and the tasks", parse_bool, &list, 0},
-    {"output", "FILE", "write the task to a safetensors file", parse_text, &output, 'o'},
-    {"check", NULL, "read the adapters for the flags below, without a pool", parse_bool, &check, 0},
+    {"output", "FILE", "write the task to a safetensors file, or to -", parse_text, &output, 'o'},
+    {"check", NULL, "only read the adapters: for the pool, or for the flags below", parse_bool, &check, 0},
     {0},
 };
 
@@ -58,9 +58,10 @@ static const struct tool tool = {
     "       lora-load [POOL] ADAPTER... | FOLDER [--pin] [--replace]\n"
     "       lora-load [POOL] --task ID --pin | --unpin | --evict | -o FILE\n"
     "       lora-load [POOL] --list\n"
+    "       lora-load [POOL] ADAPTER... --check\n"
     "       lora-load --check ADAPTER... --model X [LAYOUT]\n"
     "Page LoRA adapters into a pool that was started with --model and --lora-size, and manage them there.\n"
-    "Without POOL, its descriptor comes from standard input. An ADAPTER is a folder, an archive, or -.\n",
+    "Without POOL, its descriptor comes from standard input. An ADAPTER is a folder, a file, or -.\n",
     {flags, client_flags, lora_model_flags, layout_flags},
 };
 
@@ -144,10 +145,9 @@ static int load_all(kv_client *client)
     return code;
 }
 
-static int check_all(void)
+/* Frees the model. */
+static int check_all(kv_lora_model *model)
 {
-    kv_layout *layout = layout_from_flags();
-    kv_lora_model *model = lora_model_from_flags(layout);
     int code = sources.code;
     for (size_t i = 0; i < sources.count && !ferror(stdout); i++) {
         kv_adapter *adapter = NULL;
@@ -162,13 +162,29 @@ static int check_all(void)
         kv_adapter_free(adapter);
     }
     kv_lora_model_free(model);
-    kv_layout_free(layout);
     return code;
+}
+
+static int check_for_flags(void)
+{
+    kv_layout *layout = layout_from_flags();
+    kv_lora_model *model = lora_model_from_flags(layout);
+    kv_layout_free(layout);
+    return check_all(model);
+}
+
+static int check_for_pool(kv_client *client)
+{
+    kv_lora_model *model;
+    kv_status status = kv_client_lora_get_model(client, &model);
+    return status ? report(status) : check_all(model);
 }
 
 static int manage(kv_client *client)
 {
     kv_descriptor *result;
+    if (output && strcmp(output, "-") == 0)
+        return report(kv_client_lora_export(client, task, output, NULL));
     return print_result(list     ? kv_client_lora_describe(client, &result)
                         : output ? kv_client_lora_export(client, task, output, &result)
                         : evict  ? kv_client_lora_evict(client, task, &result)
@@ -178,7 +194,7 @@ static int manage(kv_client *client)
 
 static int act_on(kv_client *client)
 {
-    int code = sources.count ? load_all(client) : manage(client);
+    int code = check ? check_for_pool(client) : sources.count ? load_all(client) : manage(client);
     kv_client_close(client);
     return code;
 }
@@ -186,8 +202,15 @@ static int act_on(kv_client *client)
 static int act_on_described(const kv_descriptor *pool, void *unused)
 {
     (void)unused;
+
+    /* A pool's own descriptor has the model, and so serves a check when the pool is down or far away. */
+    kv_lora_model *model;
+    kv_status status = check ? kv_lora_model_from_descriptor(pool, &model) : KV_DISABLED;
+    if (status != KV_DISABLED)
+        return status ? report(status) : check_all(model);
+
     kv_client *client;
-    kv_status status = kv_client_open_descriptor(pool, &client_options, &client);
+    status = kv_client_open_descriptor(pool, &client_options, &client);
     return status ? report(status) : act_on(client);
 }
 
@@ -203,10 +226,10 @@ static void check_usage(struct operands operands)
 {
     if (pin + unpin + evict + list + check + (output != NULL) > 1)
         usage_error("give only one of --pin, --unpin, --evict, --list, --check and -o");
-    if (!check && (layout_flags_given() || lora_model_flags_given()))
-        usage_error("a pool has its own model and layout; those flags go with --check");
-    if (check && (!layout_options.model || operands.count == 0))
-        usage_error("--check needs an adapter, and --model");
+    if (!(check && layout_options.model) && (layout_flags_given() || lora_model_flags_given()))
+        usage_error("a pool has its own model and layout; those flags go with --check and --model");
+    if (check && operands.count == 0)
+        usage_error("--check needs an adapter");
     if (check && (task || replace || no_prefetch))
         usage_error("--task, --replace and --no-prefetch do not apply to --check");
     if (list && task)
@@ -217,6 +240,8 @@ static void check_usage(struct operands operands)
         usage_error("'%s' is one argument too many", operands.values[1]);
     if (count_dashes(operands) > 1)
         usage_error("standard input can be read only once");
+    if (output && strcmp(output, "-") == 0 && isatty(STDOUT_FILENO))
+        usage_error("-o - writes a safetensors file, which is not for a terminal");
 }
 
 static void check_adapters(struct operands adapters, bool has_pool)
@@ -228,10 +253,14 @@ static void check_adapters(struct operands adapters, bool has_pool)
     if (adapters.count > 1 && task)
         usage_error("--task names one adapter, and %zu are given; without it, each has its name",
                     adapters.count);
-    if (count_dashes(adapters) && (!task || !has_pool))
-        usage_error("an adapter on standard input needs a running pool before it, and --task");
+    if (count_dashes(adapters) && !has_pool)
+        usage_error("an adapter on standard input needs a running pool before it");
+    for (size_t i = 0; i < adapters.count && !task && !check; i++)
+        if (is_nameless(adapters.values[i]))
+            usage_error("'%s' has no name that could be its id; give --task", adapters.values[i]);
     if ((!has_pool || count_dashes(adapters)) && isatty(STDIN_FILENO))
         usage_error(has_pool ? "pipe the adapter into this"
+                    : check  ? "give --model, name a running pool, or pipe its descriptor into this"
                              : "name a running pool, or pipe its descriptor into this");
 }
 
@@ -258,15 +287,15 @@ int main(int argc, char **argv)
     show_progress_on_a_terminal();
 
     static kv_client *client;
-    if (!check) {
+    if (!layout_options.model) {
         client = take_pool(&operands);
         check_adapters(operands, client != NULL);
     }
     sources = list_sources(operands, task);
-    int code = check    ? check_all()
-               : client ? act_on(client)
-                        : for_each_descriptor(STDIN_FILENO, "standard input", "pool's descriptor",
-                                              act_on_described, NULL);
+    int code = layout_options.model ? check_for_flags()
+               : client             ? act_on(client)
+                                    : for_each_descriptor(STDIN_FILENO, "standard input", "pool's descriptor",
+                                                          act_on_described, NULL);
     erase_progress();
     free_sources(&sources);
     return code;

@@ -14,12 +14,14 @@
 
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 
-static const char *const archive_endings[] = {".tar",    ".tar.gz",  ".tgz", ".tar.zst",
-                                              ".tar.xz", ".tar.bz2", ".zip"};
+/* Of the files that are a whole adapter: archives, and tasks that were written back. */
+static const char *const endings[] = {".tar",    ".tar.gz",  ".tgz", ".tar.zst",
+                                      ".tar.xz", ".tar.bz2", ".zip", ".safetensors"};
 
 /* A folder with any of these is one adapter, be it a sound one or not. */
-static const char *const adapter_files[] = {"adapter_config.json", "adapter_model*", "*lora_config.npy",
-                                            "*lora_weights.npy"};
+static const char *const adapter_files[] = {"adapter_config.json", "adapter_model*.safetensors*",
+                                            "adapter_model*.bin*", "adapter_model.pt",
+                                            "*lora_config.npy",    "*lora_weights.npy"};
 
 static char *copy_of(const char *text, size_t length)
 {
@@ -29,9 +31,9 @@ static char *copy_of(const char *text, size_t length)
 static size_t length_without_ending(const char *name)
 {
     size_t length = strlen(name);
-    for (size_t i = 0; i < COUNT(archive_endings); i++) {
-        size_t ending = strlen(archive_endings[i]);
-        if (length > ending && strcasecmp(name + length - ending, archive_endings[i]) == 0)
+    for (size_t i = 0; i < COUNT(endings); i++) {
+        size_t ending = strlen(endings[i]);
+        if (length > ending && strcasecmp(name + length - ending, endings[i]) == 0)
             return length - ending;
     }
     return length;
@@ -57,7 +59,7 @@ static char *task_from(const char *path)
 {
     char *copy = copy_of(path, strlen(path));
     char *name = basename(copy);
-    bool is_part = !is_folder(path) && is_adapter_file(name) && length_without_ending(name) == strlen(name);
+    bool is_part = !is_folder(path) && is_adapter_file(name);
     char *whole = is_part ? dirname(copy) : copy;
     name = basename(whole);
     char *resolved = strcmp(name, ".") == 0 || strcmp(name, "..") == 0 ? realpath(whole, NULL) : NULL;
@@ -69,12 +71,18 @@ static char *task_from(const char *path)
     return task;
 }
 
+bool is_nameless(const char *path)
+{
+    return strcmp(path, "-") == 0 || strcmp(path, "/dev/stdin") == 0 ||
+           fnmatch("/dev/fd/*", path, FNM_PATHNAME) == 0 || fnmatch("/proc/*/fd/*", path, FNM_PATHNAME) == 0;
+}
+
 static void add(struct sources *sources, const char *path, const char *task)
 {
     sources->all = reallocarray(sources->all, sources->count + 1, sizeof *sources->all);
     if (!sources->all)
         fail_system("listing the adapters");
-    char *id = task ? copy_of(task, strlen(task)) : strcmp(path, "-") != 0 ? task_from(path) : NULL;
+    char *id = task ? copy_of(task, strlen(task)) : is_nameless(path) ? NULL : task_from(path);
     sources->all[sources->count++] = (struct source){copy_of(path, strlen(path)), id};
 }
 
@@ -94,7 +102,7 @@ static void add_entry(struct sources *sources, const char *folder, const char *n
     if (stat(path, &about) != 0 || S_ISDIR(about.st_mode) || length_without_ending(name) < strlen(name))
         add(sources, path, NULL);
     else
-        complain("%s is neither a folder nor an archive, and is left out", path);
+        complain("%s is no folder, archive or safetensors file, and is left out", path);
     free(path);
 }
 

@@ -6,7 +6,7 @@
 
 struct source {
     char *path;
-    char *task; /* NULL for standard input, unless one was given */
+    char *task; /* NULL for a nameless one, unless one was given */
 };
 
 struct sources {
@@ -14,6 +14,9 @@ struct sources {
     size_t count;
     int code; /* the exit code, after a complaint about what could not be listed */
 };
+
+/* Standard input, or a shell's <(...). */
+bool is_nameless(const char *path);
 
 /* With a `task`, the one operand is one adapter. Otherwise ids come from names, and a folder may hold many.
  */

@@ -19,6 +19,9 @@ libkv_internal_la_SOURCES += \
 	lib/adapter/adapter.h \
 	lib/adapter/model.h
 
+# A task that has been written back.
+libkv_internal_la_SOURCES += lib/adapter/exported.c lib/adapter/exported.h
+
 # Reading adapters.
 libkv_internal_la_SOURCES += \
 	lib/adapter/adapter_describe.c \

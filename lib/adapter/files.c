@@ -1,5 +1,6 @@
 #include "adapter/files.h"
 
+#include "adapter/exported.h"
 #include "base/files.h"
 #include "base/json_reader.h"
 #include "store/unpack.h"
@@ -217,6 +218,16 @@ static enum kv_file_role role_of(const char *path, const char *start)
     return KV_FILE_ROLES;
 }
 
+static kv_status take_exported(struct kv_adapter_files *files, struct kv_inflow *inflow, int fd)
+{
+    struct kv_adapter_file *file = &files->of[KV_PEFT_WEIGHTS];
+    files->is_exported = true;
+    if (!kv_inflow_can_seek(inflow))
+        return kv_inflow_spool(inflow, &file->fd, &file->size);
+    int copy = fcntl(fd, F_DUPFD_CLOEXEC, 0);
+    return copy < 0 ? kv_fail_errno("cannot open") : adopt(file, copy, "it");
+}
+
 static kv_status open_by_content(struct kv_search *search, struct kv_inflow *inflow, int fd, const char *path)
 {
     struct kv_block start = kv_inflow_start(inflow);
@@ -225,6 +236,8 @@ static kv_status open_by_content(struct kv_search *search, struct kv_inflow *inf
     if (!is_safetensors(start.bytes) && kv_is_archive(inflow))
         return kv_files_unpack(search, inflow);
     KV_TRY(refuse_foreign_content(start.bytes));
+    if (is_safetensors(start.bytes) && kv_is_exported(start.bytes, start.count))
+        return take_exported(&search->files, inflow, fd);
 
     enum kv_file_role role = role_of(path, start.bytes);
     if (role == KV_FILE_ROLES)

@@ -30,6 +30,7 @@ struct kv_adapter_files {
     struct kv_adapter_file shards[KV_MOST_SHARDS];
     size_t shard_count;
     const char *foreign; /* says what else is there that holds weights; or NULL */
+    bool is_exported;    /* the weights are a task that was written back, and need no other file */
 };
 
 struct kv_search {
@@ -65,6 +66,7 @@ uint64_t kv_file_limit(const struct kv_search *search, enum kv_file_role role);
 kv_status kv_files_unpack(struct kv_search *search, struct kv_inflow *inflow);
 
 /* The formats. Each gives the adapter its rows and takes the file of weights. */
+kv_status kv_exported_survey(struct kv_search *search);
 kv_status kv_peft_survey(struct kv_search *search);
 kv_status kv_trtllm_survey(struct kv_search *search);
 

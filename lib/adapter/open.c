@@ -18,7 +18,9 @@ static kv_status survey_files(struct kv_search *search, const char *path)
     bool has_npy = files[KV_NPY_CONFIG].fd >= 0 || files[KV_NPY_WEIGHTS].fd >= 0;
     bool has_peft =
         files[KV_PEFT_CONFIG].fd >= 0 && (files[KV_PEFT_WEIGHTS].fd >= 0 || files[KV_PEFT_INDEX].fd >= 0);
-    KV_TRY(has_npy && !has_peft ? kv_trtllm_survey(search) : kv_peft_survey(search));
+    KV_TRY(search->files.is_exported ? kv_exported_survey(search)
+           : has_npy && !has_peft    ? kv_trtllm_survey(search)
+                                     : kv_peft_survey(search));
     return kv_adapter_cut(search->adapter);
 }
 

@@ -8,6 +8,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <libgen.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -87,12 +88,41 @@ kv_status kv_open_input(const char *path, struct kv_deadline deadline, int *fd, 
     return status;
 }
 
+/* Once a pipe has any room, it takes this much without blocking. */
+static kv_status pour(int file, uint64_t size, struct kv_deadline deadline)
+{
+    char buffer[PIPE_BUF];
+    for (uint64_t done = 0; done < size;) {
+        size_t count = kv_min(size - done, sizeof buffer);
+        KV_TRY(kv_read_at(file, buffer, count, done));
+        KV_TRY(kv_wait(STDOUT_FILENO, POLLOUT, deadline));
+        ssize_t step = write(STDOUT_FILENO, buffer, count);
+        if (step < 0 && errno != EINTR && errno != EAGAIN)
+            return kv_fail_errno("cannot write");
+        done += step > 0 ? (size_t)step : 0;
+    }
+    return KV_OK;
+}
+
+kv_status kv_copy_to_output(int file, uint64_t size, struct kv_deadline deadline)
+{
+    sigset_t broken_pipe;
+    sigset_t before;
+    sigemptyset(&broken_pipe);
+    sigaddset(&broken_pipe, SIGPIPE);
+    pthread_sigmask(SIG_BLOCK, &broken_pipe, &before);
+    kv_status status = pour(file, size, deadline);
+    if (status && !sigismember(&before, SIGPIPE))
+        sigtimedwait(&broken_pipe, NULL, &(struct timespec){0});
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    return status;
+}
+
 kv_status kv_draft_open(struct kv_draft *draft, const char *path, unsigned mode)
 {
     *draft = (struct kv_draft){.fd = -1};
     struct stat about;
     bool replaces = realpath(path, draft->path) && stat(draft->path, &about) == 0;
-
     /* A link to a pipe, as /dev/stdout may be, has no real path, and would itself be replaced. */
     if (replaces ? !S_ISREG(about.st_mode) : lstat(path, &about) == 0)
         return kv_fail(KV_INVALID, "it exists and is not a regular file");

@@ -19,6 +19,9 @@ kv_status kv_write_at(int fd, const void *bytes, size_t count, uint64_t offset);
 /* Opens a path, or "-", for random access. What comes from a pipe is first read into memory. */
 kv_status kv_open_input(const char *path, struct kv_deadline deadline, int *fd, uint64_t *size);
 
+/* Writes a file's first `size` bytes to standard output. A reader that has gone raises no signal. */
+kv_status kv_copy_to_output(int file, uint64_t size, struct kv_deadline deadline);
+
 /* A file being written. Where the file system allows, it has no name, so not even SIGKILL leaves litter. */
 struct kv_draft {
     int fd;

@@ -4,10 +4,16 @@
 #include "service/client.h"
 #include "transfer/tasks.h"
 
+/* It tells enough of the pool for the next tool in a pipe to find that one, and not a namesake. */
 json_t *kv_client_describe_part(const kv_client *client, const char *key, json_t *part)
 {
-    json_t *pool = kv_json_with_label(json_object(), "name", client->link->roster->name);
-    return kv_json_with(kv_json_with(kv_descriptor_root(), "pool", pool), key, part);
+    const struct kv_roster *roster = client->link->roster;
+    json_t *pool = kv_json_with_label(json_object(), "name", roster->name);
+    pool = kv_json_with_label(pool, "instance", kv_nonce_text(roster->instance).text);
+    pool = kv_json_with_label(pool, "machine", roster->machine);
+    json_t *root =
+        kv_json_with(kv_descriptor_root(), "comm", json_incref(json_object_get(roster->root, "comm")));
+    return kv_json_with(kv_json_with(root, "pool", pool), key, part);
 }
 
 static json_t *describe_lora(const kv_client *client, json_t *lora)

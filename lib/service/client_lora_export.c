@@ -1,15 +1,15 @@
 /* Gathers a task from all ranks into a safetensors file, one module of one layer at a time. */
+#include "adapter/exported.h"
 #include "base/files.h"
 #include "base/json_fields.h"
 #include "layout/descriptor.h"
 #include "layout/dtype.h"
 #include "service/client.h"
-#include "store/safetensors.h"
 #include "transfer/tasks.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 struct source {
     struct kv_link *link;
@@ -69,47 +69,25 @@ static kv_status compare_manifests(struct gathering *gathering)
     return KV_OK;
 }
 
-/* `shape` begins with the experts, which are left out where there is one. */
-static void add_tensor(struct gathering *gathering, const struct kv_lora_row *row, const char *part,
-                       const uint64_t *shape, unsigned axes)
+static bool goes_to_output(const struct gathering *gathering)
 {
-    char name[96];
-    unsigned first = shape[0] == 1;
-    snprintf(name, sizeof name, "layers.%u.%s.%s", row->layer, kv_module_name(row->module), part);
-    kv_safetensors_add(&gathering->file, name, kv_safetensors_dtype_name(gathering->model->dtype),
-                       axes - first, shape + first);
+    return strcmp(gathering->path, "-") == 0;
 }
 
-static json_t *describe_metadata(const struct gathering *gathering)
-{
-    json_t *metadata =
-        json_pack("{ssssss}", "format", "pt", "task", gathering->task, "hash", gathering->manifest.hash);
-    for (size_t i = 0; i < gathering->manifest.row_count; i++)
-        if (gathering->manifest.rows[i].flags & KV_LORA_NORMALISED)
-            return kv_json_with_label(metadata, "magnitudes", "normalised");
-    return metadata;
-}
-
+/* Standard output too gets nothing until the file is complete. */
 static kv_status create_file(struct gathering *gathering)
 {
-    struct kv_safetensors *file = &gathering->file;
-    uint64_t largest = 1;
-    file->header = kv_json_with(json_object(), KV_METADATA, describe_metadata(gathering));
-    for (size_t i = 0; i < gathering->manifest.row_count; i++) {
-        const struct kv_lora_row *row = &gathering->manifest.rows[i];
-        const struct kv_site *site = kv_site_find(gathering->model, row->layer, row->module);
-        uint64_t before = file->data_bytes;
-        add_tensor(gathering, row, "A", (uint64_t[]){site->experts, row->rank, site->in}, 3);
-        add_tensor(gathering, row, "B", (uint64_t[]){site->experts, site->out, row->rank}, 3);
-        if (row->flags & KV_ROW_HAS_MAGNITUDES)
-            add_tensor(gathering, row, "magnitude", (uint64_t[]){site->experts, site->out}, 2);
-        largest = kv_max(largest, file->data_bytes - before);
-    }
-    gathering->whole = calloc(largest, 1);
+    const struct kv_lora_manifest *manifest = &gathering->manifest;
+    uint64_t largest = kv_exported_lay_out(&gathering->file, gathering->model, gathering->task,
+                                           manifest->hash, manifest->rows, manifest->row_count);
+    gathering->whole = calloc(largest + 1, 1);
     if (!gathering->whole)
         return kv_fail_memory();
-    KV_TRY(kv_draft_open(&gathering->draft, gathering->path, 0666));
-    return kv_safetensors_write_header(gathering->draft.fd, file);
+    if (!goes_to_output(gathering))
+        KV_TRY(kv_draft_open(&gathering->draft, gathering->path, 0666));
+    else if ((gathering->draft.fd = memfd_create("kv-task", MFD_CLOEXEC)) < 0)
+        return kv_fail_errno("memfd_create");
+    return kv_safetensors_write_header(gathering->draft.fd, &gathering->file);
 }
 
 static kv_status ask_for_row(struct gathering *gathering, uint32_t rank, const struct kv_lora_row *row,
@@ -204,15 +182,20 @@ static kv_status write_file(struct gathering *gathering)
 {
     const struct kv_safetensors *file = &gathering->file;
     uint64_t *done = &gathering->outcome.bytes;
-    KV_TRY_IN(create_file(gathering), "%s", gathering->path);
+    const char *name = goes_to_output(gathering) ? "standard output" : gathering->path;
+    KV_TRY_IN(create_file(gathering), "%s", name);
     for (size_t i = 0; i < gathering->manifest.row_count; i++) {
         uint64_t bytes = 0;
         KV_TRY(gather_row(gathering, &gathering->manifest.rows[i], &bytes));
         KV_TRY_IN(kv_write_at(gathering->draft.fd, gathering->whole, bytes, file->data_offset + *done), "%s",
-                  gathering->path);
+                  name);
         kv_client_show_progress(gathering->client, *done += bytes, file->data_bytes);
     }
-    KV_TRY_IN(kv_draft_publish(&gathering->draft, true), "%s", gathering->path);
+    KV_TRY_IN(goes_to_output(gathering)
+                  ? kv_copy_to_output(gathering->draft.fd, file->data_offset + file->data_bytes,
+                                      gathering->deadline)
+                  : kv_draft_publish(&gathering->draft, true),
+              "%s", name);
     return KV_OK;
 }
 
@@ -236,8 +219,6 @@ kv_status kv_client_lora_export(kv_client *client, const char *task, const char 
     KV_REQUIRE(path);
     struct gathering gathering = {.client = client, .task = task, .path = path, .draft.fd = -1};
     KV_TRY(kv_label_check("task id", task));
-    if (strcmp(path, "-") == 0)
-        return kv_fail(KV_INVALID, "an adapter is written only to a file, which appears when it is complete");
     KV_TRY(kv_client_begin(client, KV_DEFAULT_FILE_TIMEOUT, &gathering.deadline));
     KV_TRY(kv_client_learn_lora_model(client, gathering.deadline));
     gathering.model = client->lora_model;

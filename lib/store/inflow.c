@@ -1,12 +1,15 @@
 #include "store/inflow.h"
 
 #include "base/error.h"
+#include "base/files.h"
+#include "base/machine.h"
 #include "base/numbers.h"
 #include "base/text.h"
 #include "store/archive_api.h"
 
 #include <errno.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -248,6 +251,22 @@ kv_status kv_inflow_next(struct kv_inflow *inflow, struct kv_block *block)
         return kv_fail(KV_TOO_LARGE, "%s decompress to over %s, as in a decompression bomb",
                        kv_size_text(inflow->position).text, kv_size_text(inflow->produced).text);
     return KV_OK;
+}
+
+kv_status kv_inflow_spool(struct kv_inflow *inflow, int *fd, uint64_t *size)
+{
+    *fd = memfd_create("kv-inflow", MFD_CLOEXEC);
+    if (*fd < 0)
+        return kv_fail_errno("memfd_create");
+    uint64_t limit = kv_available_memory() / 2;
+    struct kv_block block;
+    for (*size = 0; *size <= limit; *size += block.count) {
+        KV_TRY(kv_inflow_next(inflow, &block));
+        if (!block.count)
+            return KV_OK;
+        KV_TRY(kv_write_at(*fd, block.bytes, block.count, *size));
+    }
+    return kv_fail(KV_NO_MEMORY, "the stream takes over half of the free memory; save it to a file first");
 }
 
 bool kv_inflow_can_seek(const struct kv_inflow *inflow)

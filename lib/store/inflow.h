@@ -26,6 +26,9 @@ bool kv_inflow_is_compressed(const struct kv_inflow *inflow);
 /* The block is good until the next call. A checksum fails only at the end, so read that far. */
 kv_status kv_inflow_next(struct kv_inflow *inflow, struct kv_block *block);
 
+/* Copies all that is left into a file in memory, which is to be closed even after a failure. */
+kv_status kv_inflow_spool(struct kv_inflow *inflow, int *fd, uint64_t *size);
+
 /* As lseek, in a file that is not compressed. */
 bool kv_inflow_can_seek(const struct kv_inflow *inflow);
 int64_t kv_inflow_seek(struct kv_inflow *inflow, int64_t offset, int whence);

@@ -168,6 +168,10 @@ static void fused_modules_experts_and_magnitudes_come_back_from_many_pieces(void
     assert_ok(start_ranks(&rig));
     assert_ok(load(&rig, "t", adapter_of(rig.model, 3, MOST_RANK - 1, 5), 0, "loaded"));
     assert_ok(kv_client_lora_export(rig.client, "t", "s.safetensors", NULL));
+    assert_ok(kv_client_lora_evict(rig.client, "t", NULL));
+    assert_ok(kv_client_lora_load(rig.client, "t",
+                                  &(kv_lora_source){sizeof(kv_lora_source), .path = "s.safetensors"}, NULL));
+    assert_ok(kv_client_lora_export(rig.client, "t", "s.safetensors", NULL));
     check_tensor("layers.0.attn_qkv.A", "[3, 256]", values + 5);
     check_tensor("layers.1.attn_qkv.B", "[288, 255]", values + 6);
     check_tensor("layers.1.attn_qkv.magnitude", "[288]", values + 7);

@@ -75,6 +75,41 @@ tasks_are() {
     kv-inspect --prometheus a | grep -x 'kv_lora_tasks{pool="a",tier="device"} 1'
 }
 
+@test "a task that was written back loads into another layout, from a folder or through a pipe" {
+    lora_pool 1 --tp 4
+    serve b "${MODEL[@]}" --pp 2 --tokens 32 --lora-size 1MB
+    mkdir saved
+    hash=$(lora-load a "$X" | lora-load --task x -o saved/one.safetensors | jq .task.hash)
+    lora-load b saved | holds ".task.id == \"one\" and .task.hash == $hash and .adapter.format == \"kv-tools\""
+    lora-load b --task one -o - | lora-load a - --task two
+    is_x two a
+    refused 1 "standard output: cannot write" eval 'lora-load a --task two -o - >/dev/full'
+
+    head -c -1 saved/one.safetensors >short.safetensors
+    refused 1 "short.safetensors" lora-load b short.safetensors
+    refused 2 "layers.1.attn_v.A: its module's A or B" lora-load b saved --skip '*1.attn_v.B'
+    refused 1 "another base model" lora-load --check saved --model llama-3.1-8b
+    sed 's/"kv_lora":"1"/"kv_lora":"2"/' saved/one.safetensors >newer.safetensors
+    refused 1 "kv_lora is '2'" lora-load b newer.safetensors
+    sed 's/layers.1.attn_q.A/layers.1.attn_q.C/' saved/one.safetensors >odd.safetensors
+    refused 2 "attn_q.C" lora-load b odd.safetensors
+}
+
+@test "a check takes its model from a pool or its descriptor, and results lead to their own pool" {
+    SERVE=("${LISTEN[@]}" --transports tls)
+    lora_pool 2 --pp 2
+    lora-load a "$X" --check | holds '.adapter.pages == [1, 1]'
+    tasks_are '[]'
+    lora-load "$(address_of a)" "$X" | tee loaded | jq '.pool.machine = "elsewhere"' | lora-load "$Y" |
+        holds '.transfer.lane == "tcp"'
+    tasks_are '["x", "y"]'
+
+    kv-ctl a stop
+    lora-load --check "$X" <a.pool | holds '.adapter.pages == [1, 1]'
+    lora_pool 2
+    refused 1 "not the one" lora-load --task x --evict <loaded
+}
+
 @test "a full cache evicts the task that was used least recently, unless it is pinned" {
     lora_pool 2 --tp 2
     lora-load "$X" --task 1 --pin <a.pool | lora-load - "$X" --task 2
@@ -169,6 +204,8 @@ sabotaged() {
         tee a.pool | lora-load "$folder/adapter" | lora-load --task adapter -o out.safetensors
     name=$(header "$folder/expected.safetensors" | jq -er 'first(keys[] | select(endswith(".magnitude")))')
     same_tensors "$folder/expected.safetensors" out.safetensors "$name"
+    lora-load a out.safetensors | lora-load --task out -o again.safetensors
+    same_tensors out.safetensors again.safetensors "$name" "${name/magnitude/B}"
     folder=$KV_TEST_DATA/adapters/llama-modules-to-save
     refused 1 "$(<"$folder/refusal.txt")" lora-load a "$folder/adapter" --task 2
 }

@@ -38,7 +38,8 @@ TOOLS=(kv-serve kv-send kv-recv kv-inspect kv-ctl kv-bench lora-load)
     refused 2 "--task is given twice" lora-load a --task 1 --task 2 --evict
     refused 2 "need --task" lora-load a -o out.safetensors
     refused 2 "go with --check" lora-load a x --tp 2
-    refused 2 "and --model" lora-load --check x
+    refused 2 "and --model" lora-load --check x --tp 2
+    refused 2 "give --task" lora-load ./x <(true)
     refused 2 "names one adapter" lora-load ./x ./y --task 1
     refused 2 "needs a running pool" lora-load ./x -
 }

@@ -154,7 +154,7 @@ kv_status kv_client_lora_pin(kv_client *client, const char *task, bool pinned, k
 kv_status kv_client_lora_evict(kv_client *client, const char *task, kv_descriptor **result);
 
 /* Gathers the task from all ranks into a safetensors file, which appears only when it is complete and synced.
- * KV_MISMATCH if the ranks have different weights under the id. */
+ * "-" is standard output. KV_MISMATCH if the ranks have different weights under the id. */
 kv_status kv_client_lora_export(kv_client *client, const char *task, const char *path,
                                 kv_descriptor **result);
 
