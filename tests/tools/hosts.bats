@@ -128,6 +128,23 @@ check_wide_pool() {
     wait "${pids[1]}" "${pids[2]}"
 }
 
+@test "an adapter reaches ranks on two hosts, from either, and comes back" {
+    two_hosts
+    share_the_key
+    hosts=(left right)
+    for rank in 1 0; do
+        start_on "${hosts[rank]}" wide.json kv-serve --name wide --json --device cpu --model t5-small --tokens 32 --tp 2 \
+            --dtype f32 --lora-size 8MB --rank $rank --leader 192.0.2.1:7000 --listen 0.0.0.0:0 --transports tls
+    done
+    METADATA='{"kv_lora": "1"}' safetensors x.safetensors 'layers.5.attn_qkv.A F32 2 512' 'layers.5.attn_qkv.B F32 1536 2'
+    eventually test -s wide.json
+    on left lora-load wide "$PWD/x.safetensors" | on right lora-load "$PWD/x.safetensors" --task y |
+        on right lora-load --task x -o "$PWD/back.safetensors"
+    same_tensors x.safetensors back.safetensors layers.5.attn_qkv.{A,B}
+    on right lora-load "$(jq -r '.comm.peers[0] | "\(.host):\(.port)"' wide.json)" --list |
+        holds '[.lora.tasks[].pages] == [2, 2]'
+}
+
 @test "ranks on two hosts form a pool under mpirun" {
     require_mpirun
     two_hosts

@@ -186,6 +186,23 @@ sabotaged() {
     lora-load a "$Y" --task 2 | holds '.task.evicted == ["1"]'
 }
 
+@test "a rank that stalls changes nothing, and one that dies ends a load of many" {
+    require_fault_programs
+    lora_pool 1 --tp 2
+    lora-load a "$X" --task 1
+    signal STOP a 1
+    refused 75 "rank 1" lora-load a "$Y" --timeout 0.2
+    refused 75 "rank 1" lora-load a --task 1 --evict --timeout 0.2
+    signal CONT a 1
+    eventually tasks_are '["1"]'
+    is_x 1 a
+
+    # shellcheck disable=SC2016 # for the inner shell, whose process becomes the tool
+    refused 75 "2 of 2 adapters were not loaded" wired bash -c 'echo "$$ 4096 1 9 $1" >wire; exec lora-load "${@:2}"' \
+        - "$(jq '.pool.pids[1]' a.pool)" a "$X" "$Y"
+    eventually all_ranks_gone a
+}
+
 @test "pools that cannot take adapters say why" {
     serve a "${SMALL[@]}"
     refused 1 --lora-size lora-load a "$X" --task 1
