@@ -10,6 +10,6 @@ void kv_avx2_narrow(kv_dtype dtype, const float *from, char *to, size_t count, f
 float kv_avx2_peak(const float *values, size_t count);
 float kv_avx2_largest(kv_dtype dtype, const char *values, size_t count);
 void kv_avx2_rescale(kv_dtype from_dtype, const char *from, kv_dtype to_dtype, char *to, size_t count,
-                     float scale);
+                     float scale, bool streaming);
 
 #endif

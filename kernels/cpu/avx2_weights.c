@@ -6,6 +6,7 @@
 #include <string.h>
 
 #define VECTOR 32
+#define LOOKAHEAD 2048
 #define STEP 16 /* values */
 #define SPECIALIZED static inline __attribute__((always_inline))
 
@@ -79,54 +80,79 @@ SPECIALIZED __m256i encode_halves(kv_dtype dtype, __m256 low, __m256 high)
     return _mm256_permute4x64_epi64(packed, _MM_SHUFFLE(3, 1, 2, 0));
 }
 
+SPECIALIZED void store(char *to, __m256i values, bool streaming)
+{
+    if (streaming)
+        _mm256_stream_si256((void *)to, values);
+    else
+        _mm256_storeu_si256((void *)to, values);
+}
+
 SPECIALIZED void rescale_step(kv_dtype from_dtype, const char *from, kv_dtype to_dtype, char *to,
-                              __m256 scale)
+                              __m256 scale, bool streaming)
 {
     if (from_dtype == KV_BF16 && to_dtype == KV_BF16) {
-        _mm256_storeu_si256((void *)to, rescale_bf16(load(from), scale));
+        store(to, rescale_bf16(load(from), scale), streaming);
         return;
     }
     __m256 low = decode(from_dtype, from) * scale;
     __m256 high = decode(from_dtype, from + (size_t)STEP / 2 * kv_dtype_bytes(from_dtype)) * scale;
     if (to_dtype == KV_F32) {
-        _mm256_storeu_ps((void *)to, low);
-        _mm256_storeu_ps((void *)(to + VECTOR), high);
+        store(to, _mm256_castps_si256(low), streaming);
+        store(to + VECTOR, _mm256_castps_si256(high), streaming);
     } else {
-        _mm256_storeu_si256((void *)to, encode_halves(to_dtype, low, high));
+        store(to, encode_halves(to_dtype, low, high), streaming);
     }
 }
 
 SPECIALIZED void rescale_as(kv_dtype from_dtype, const char *from, kv_dtype to_dtype, char *to, size_t count,
-                            float scale)
+                            float scale, bool streaming)
 {
     size_t from_width = kv_dtype_bytes(from_dtype);
     size_t to_width = kv_dtype_bytes(to_dtype);
     size_t i = 0;
-    for (; i + STEP <= count; i += STEP)
-        rescale_step(from_dtype, from + i * from_width, to_dtype, to + i * to_width, _mm256_set1_ps(scale));
+    for (; i + STEP <= count; i += STEP) {
+        _mm_prefetch(from + i * from_width + LOOKAHEAD, _MM_HINT_T0);
+        rescale_step(from_dtype, from + i * from_width, to_dtype, to + i * to_width, _mm256_set1_ps(scale),
+                     streaming);
+    }
     if (i < count)
         kv_cpu_portable.rescale(from_dtype, from + i * from_width, to_dtype, to + i * to_width, count - i,
-                                scale);
+                                scale, false);
 }
 
 SPECIALIZED void rescale_from(kv_dtype from_dtype, const char *from, kv_dtype to_dtype, char *to,
-                              size_t count, float scale)
+                              size_t count, float scale, bool streaming)
 {
     if (to_dtype == KV_BF16)
-        rescale_as(from_dtype, from, KV_BF16, to, count, scale);
+        rescale_as(from_dtype, from, KV_BF16, to, count, scale, streaming);
     else if (to_dtype == KV_F16)
-        rescale_as(from_dtype, from, KV_F16, to, count, scale);
+        rescale_as(from_dtype, from, KV_F16, to, count, scale, streaming);
     else
-        rescale_as(from_dtype, from, KV_F32, to, count, scale);
+        rescale_as(from_dtype, from, KV_F32, to, count, scale, streaming);
 }
 
 void kv_avx2_rescale(kv_dtype from_dtype, const char *from, kv_dtype to_dtype, char *to, size_t count,
-                     float scale)
+                     float scale, bool streaming)
 {
+    if (from_dtype == to_dtype && scale == 1) {
+        kv_avx2_copy(&(struct kv_run){from, to, count * kv_dtype_bytes(to_dtype)}, 1, streaming);
+        return;
+    }
+    size_t head_bytes = -(uintptr_t)to % VECTOR;
+    size_t head = head_bytes / kv_dtype_bytes(to_dtype);
+    streaming = streaming && head < count && head_bytes % kv_dtype_bytes(to_dtype) == 0;
+    if (streaming && head) {
+        kv_cpu_portable.rescale(from_dtype, from, to_dtype, to, head, scale, false);
+        from += head * kv_dtype_bytes(from_dtype);
+        to += head_bytes;
+        count -= head;
+    }
+
     if (from_dtype == KV_BF16)
-        rescale_from(KV_BF16, from, to_dtype, to, count, scale);
+        rescale_from(KV_BF16, from, to_dtype, to, count, scale, streaming);
     else if (from_dtype == KV_F16)
-        rescale_from(KV_F16, from, to_dtype, to, count, scale);
+        rescale_from(KV_F16, from, to_dtype, to, count, scale, streaming);
     else
-        rescale_from(KV_F32, from, to_dtype, to, count, scale);
+        rescale_from(KV_F32, from, to_dtype, to, count, scale, streaming);
 }

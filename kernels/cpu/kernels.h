@@ -36,9 +36,9 @@ struct kv_cpu_kernels {
      */
     float (*largest)(kv_dtype dtype, const char *values, size_t count);
 
-    /* Multiplies finite values by the scale in float32, and converts them. */
+    /* Multiplies finite values by the scale in float32, and converts them. `streaming` is as for `copy`. */
     void (*rescale)(kv_dtype from_dtype, const char *from, kv_dtype to_dtype, char *to, size_t count,
-                    float scale);
+                    float scale, bool streaming);
 };
 
 extern const struct kv_cpu_kernels kv_cpu_portable;

@@ -136,8 +136,9 @@ static float largest(kv_dtype dtype, const char *values, size_t count)
 }
 
 static void rescale(kv_dtype from_dtype, const char *from, kv_dtype to_dtype, char *to, size_t count,
-                    float scale)
+                    float scale, bool streaming)
 {
+    (void)streaming;
     for (size_t i = 0; i < count; i++) {
         float value = from_dtype == KV_F32 ? kv_float_of(load_32(from, i)) : decode(from_dtype, from, i, 1);
         value *= scale;

@@ -31,6 +31,7 @@ libkv_internal_la_SOURCES += \
 	lib/adapter/fill.c \
 	lib/adapter/hash.c \
 	lib/adapter/leaves.c \
+	lib/adapter/loans.c \
 	lib/adapter/open.c \
 	lib/adapter/patterns.c \
 	lib/adapter/patterns.h \

@@ -11,11 +11,6 @@
 #include <string.h>
 #include <sys/stat.h>
 
-struct kv_loan {
-    struct kv_loan *next;
-    char bytes[];
-};
-
 static size_t site_count(const kv_lora_model *model)
 {
     return (size_t)model->layout.depth * model->columns;
@@ -61,11 +56,7 @@ void kv_adapter_drop_origins(kv_adapter *adapter)
         free(adapter->sites[i].origins);
         adapter->sites[i].origins = NULL;
     }
-    while (adapter->loans) {
-        struct kv_loan *loan = adapter->loans;
-        adapter->loans = loan->next;
-        free(loan);
-    }
+    kv_adapter_end_loans(adapter);
     json_decref(adapter->names);
     adapter->names = NULL;
     while (adapter->file_count)
@@ -148,18 +139,6 @@ void kv_adapter_take_file(kv_adapter *adapter, int *fd)
         file->modified = about.st_mtim;
     file->fd = *fd;
     *fd = -1;
-}
-
-kv_status kv_adapter_borrow(kv_adapter *adapter, uint32_t file, uint64_t offset, uint64_t bytes,
-                            char **memory)
-{
-    struct kv_loan *loan = malloc(kv_add(sizeof *loan, bytes));
-    if (!loan)
-        return kv_fail_memory();
-    loan->next = adapter->loans;
-    adapter->loans = loan;
-    *memory = loan->bytes;
-    return kv_read_at(adapter->files[file].fd, loan->bytes, bytes, offset);
 }
 
 kv_status kv_adapter_skip(kv_adapter *adapter, const char *patterns, const char *name, bool *is_skipped)

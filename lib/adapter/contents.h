@@ -48,6 +48,7 @@ struct kv_hasher {
 struct kv_site_contents {
     uint32_t row;
     struct kv_origin (*origins)[KV_MATRICES]; /* one set for each expert */
+    struct kv_range leaves;
 };
 
 struct kv_held_file {
@@ -115,7 +116,15 @@ void kv_adapter_take_file(kv_adapter *adapter, int *fd);
 /* Reads part of such a file into memory that lasts as long as the origins. */
 kv_status kv_adapter_borrow(kv_adapter *adapter, uint32_t file, uint64_t offset, uint64_t bytes,
                             char **memory);
+
+/* The same for a matrix of `rows` by `columns` values of 2 or 4 bytes, whose transpose comes back. */
+kv_status kv_adapter_borrow_transposed(kv_adapter *adapter, uint32_t file, uint64_t offset, uint64_t rows,
+                                       uint64_t columns, unsigned width, char **memory);
+void kv_adapter_end_loans(kv_adapter *adapter);
 void kv_adapter_drop_origins(kv_adapter *adapter);
+
+/* Copies every `step`th value of 2 or 4 bytes. */
+void kv_gather_values(const char *from, size_t step, char *to, size_t count, size_t width);
 
 /* Notes the name among the skipped ones if one of the shell patterns "A,B" matches it. They may be NULL. */
 kv_status kv_adapter_skip(kv_adapter *adapter, const char *patterns, const char *name, bool *is_skipped);
@@ -123,6 +132,10 @@ kv_status kv_adapter_warn(kv_adapter *adapter, const char *format, ...) KV_PRINT
 
 /* Once all rows are there, checks them and cuts them into leaves. */
 kv_status kv_adapter_cut(kv_adapter *adapter);
+
+/* kv_adapter_visit, but if the adapter has been read, only of these leaves. */
+kv_status kv_adapter_visit_some(kv_adapter *adapter, struct kv_workers *workers, struct kv_range leaves,
+                                kv_lora_piece_visitor *visit, void *context);
 
 /* kv_adapter_read, on threads of its own. */
 kv_status kv_adapter_read_alone(kv_adapter *adapter, uint64_t threads);

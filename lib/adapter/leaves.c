@@ -64,9 +64,12 @@ static void cut_sites(kv_adapter *adapter)
 {
     const kv_lora_model *model = adapter->model;
     adapter->leaf_count = 0;
-    for (size_t i = 0; i < (size_t)model->layout.depth * model->columns; i++)
+    for (size_t i = 0; i < (size_t)model->layout.depth * model->columns; i++) {
+        adapter->sites[i].leaves.first = adapter->leaf_count;
         if (adapter->sites[i].origins)
             cut_site(adapter, &model->sites[i], &adapter->sites[i]);
+        adapter->sites[i].leaves.end = adapter->leaf_count;
+    }
 }
 
 kv_status kv_adapter_cut(kv_adapter *adapter)

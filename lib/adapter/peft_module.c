@@ -164,7 +164,8 @@ static kv_status is_square_flipped(const struct module *module, bool *is_flipped
     return KV_OK;
 }
 
-/* PEFT's stacked A is [experts, rank, in] and its B [out, rank, experts], each flattened to two axes. */
+/* PEFT's stacked A is [experts, rank, in] and its B [out, rank, experts], each flattened to two axes. The
+ * views are of a B whose experts have been moved to the front. */
 static kv_status view_stacked(struct module *module)
 {
     struct kv_peft_tensor *a = module->tensors[KV_MATRIX_A];
@@ -182,13 +183,15 @@ static kv_status view_stacked(struct module *module)
 
     module->rank = all / experts;
     if (is_flipped) {
-        module->views[KV_MATRIX_A] = (struct view){b, 0, 1, experts, all};
+        module->views[KV_MATRIX_A] = (struct view){b, 0, in * module->rank, 1, module->rank};
         module->views[KV_MATRIX_B] = (struct view){a, 0, module->rank * out, 1, out};
     } else {
         module->views[KV_MATRIX_A] = (struct view){a, 0, module->rank * in, in, 1};
-        module->views[KV_MATRIX_B] = (struct view){b, 0, 1, all, experts};
+        module->views[KV_MATRIX_B] = (struct view){b, 0, out * module->rank, module->rank, 1};
     }
-    return KV_OK;
+    return kv_adapter_borrow_transposed(module->adapter, b->file, b->stored.offset,
+                                        b->stored.elements / experts, experts,
+                                        kv_safetensors_width(b->stored.dtype), &b->memory);
 }
 
 static kv_status view_magnitudes(struct module *module)
@@ -244,7 +247,7 @@ static kv_status set_origin(const struct module *module, enum kv_matrix matrix, 
         .dtype = dtype,
         .rank = (uint32_t)module->rank,
         .scale = module->scale,
-        .memory = is_scattered ? tensor->memory + before : NULL,
+        .memory = tensor->memory ? tensor->memory + before : NULL,
         .file = tensor->file,
         .offset = tensor->stored.offset + before,
         .line_step = view.line_step,

@@ -22,7 +22,8 @@ struct tour {
     char *keep; /* where the pieces go; NULL to keep none */
     kv_lora_piece_visitor *visit;
     void *context;
-    atomic_size_t next;
+    atomic_size_t next; /* leaf */
+    size_t end;
 };
 
 static void gather(const struct kv_origin *origin, uint32_t first_line, size_t lines, size_t values, char *to)
@@ -33,12 +34,9 @@ static void gather(const struct kv_origin *origin, uint32_t first_line, size_t l
         memcpy(to, from, lines * values * width);
         return;
     }
-    for (size_t line = 0; line < lines; line++, from += origin->line_step * width)
-        for (size_t i = 0; i < values; i++, to += width)
-            if (width == 2)
-                memcpy(to, from + 2 * i * origin->value_step, 2);
-            else
-                memcpy(to, from + 4 * i * origin->value_step, 4);
+    for (size_t line = 0; line < lines; line++)
+        kv_gather_values(from + line * origin->line_step * width, origin->value_step,
+                         to + line * values * width, values, width);
 }
 
 /* Makes lines of `have` bytes into lines of `want`, in place. */
@@ -82,7 +80,7 @@ static kv_status check_values(kv_adapter *adapter, const struct kv_leaf *leaf, c
 
     kv_dtype dtype = adapter->model->dtype;
     char code[sizeof largest];
-    kernels->rescale(KV_F32, (const char *)&largest, dtype, code, 1, leaf->scale);
+    kernels->rescale(KV_F32, (const char *)&largest, dtype, code, 1, leaf->scale, false);
     float stored = kernels->largest(dtype, code, 1);
     if (!isfinite(stored))
         return kv_fail(KV_LOSSY, "a value of magnitude %g overflows the pages' dtype, %s",
@@ -139,7 +137,7 @@ static kv_status visit_leaves(void *context, size_t thread)
 {
     (void)thread;
     struct tour *tour = context;
-    size_t count = tour->adapter->leaf_count;
+    size_t count = tour->end;
     char *buffer = tour->keep ? NULL : aligned_alloc(CACHE_LINE, tour->adapter->longest_leaf);
     kv_status status = tour->keep || buffer ? KV_OK : kv_fail_memory();
     for (size_t index; !status && (index = atomic_fetch_add(&tour->next, 1)) < count;)
@@ -182,11 +180,19 @@ static kv_status run(struct tour *tour, struct kv_workers *workers)
     return kv_adapter_settle_hash(adapter);
 }
 
+kv_status kv_adapter_visit_some(kv_adapter *adapter, struct kv_workers *workers, struct kv_range leaves,
+                                kv_lora_piece_visitor *visit, void *context)
+{
+    if (!kv_adapter_is_read(adapter))
+        leaves = (struct kv_range){0, adapter->leaf_count};
+    struct tour tour = {adapter, adapter->values, visit, context, leaves.first, leaves.end};
+    return run(&tour, workers);
+}
+
 kv_status kv_adapter_visit(kv_adapter *adapter, struct kv_workers *workers, kv_lora_piece_visitor *visit,
                            void *context)
 {
-    struct tour tour = {.adapter = adapter, .keep = adapter->values, .visit = visit, .context = context};
-    return run(&tour, workers);
+    return kv_adapter_visit_some(adapter, workers, (struct kv_range){0, adapter->leaf_count}, visit, context);
 }
 
 static char *allocate_values(uint64_t bytes)
@@ -204,7 +210,8 @@ kv_status kv_adapter_read(kv_adapter *adapter, struct kv_workers *workers)
 {
     if (kv_adapter_is_read(adapter))
         return KV_OK;
-    struct tour tour = {.adapter = adapter, .keep = allocate_values(total_bytes(adapter))};
+    struct tour tour = {
+        .adapter = adapter, .keep = allocate_values(total_bytes(adapter)), .end = adapter->leaf_count};
     kv_status status = tour.keep ? run(&tour, workers) : kv_fail_memory();
     if (status) {
         free(tour.keep);
