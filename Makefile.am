@@ -39,6 +39,7 @@ dist_man_MANS = \
 	man/kv-attention.3 \
 	man/kv-sequences.3 \
 	man/kv-transceiver.3 \
+	man/kv-adapter.5 \
 	man/kv-descriptor.5 \
 	man/kv-exchange.5 \
 	man/kv-architecture.7 \

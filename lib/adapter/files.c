@@ -21,6 +21,7 @@
 #define PICKLE \
     "a pickle, which can run code when it is read; load it with PEFT and call " \
     "save_pretrained(safe_serialization=True) to get safetensors"
+#define NO_INDEX "there is no adapter_model.safetensors.index.json beside the shards"
 #define GGUF "a GGUF file; use the PEFT folder that it was converted from"
 #define MLX "an adapter of MLX; convert it to PEFT's format"
 
@@ -105,7 +106,7 @@ kv_status kv_files_require(const struct kv_adapter_files *files, enum kv_file_ro
     if (files->of[role].fd >= 0)
         return kv_file_check_kind(&files->of[role]);
     if (role == KV_PEFT_WEIGHTS && files->shard_count)
-        return kv_fail(KV_NOT_FOUND, "there is no %s beside the shards", kv_file_names[KV_PEFT_INDEX]);
+        return kv_fail(KV_NOT_FOUND, NO_INDEX);
     if (role == KV_PEFT_CONFIG && (files->of[KV_PEFT_WEIGHTS].fd >= 0 || files->of[KV_PEFT_INDEX].fd >= 0))
         return kv_fail(KV_NOT_FOUND, "there is no %s beside the weights, so their scale is unknown",
                        kv_file_names[role]);
@@ -155,7 +156,7 @@ static kv_status open_in(int folder, const char *name, struct kv_adapter_file *f
 
 bool kv_is_shard_name(const char *name)
 {
-    return fnmatch("adapter_model?*.safetensors", name, FNM_PATHNAME) == 0 &&
+    return fnmatch("adapter_model-*-of-*.safetensors", name, FNM_PATHNAME) == 0 &&
            strlen(name) <= LONGEST_SHARD_NAME;
 }
 
@@ -197,13 +198,17 @@ static kv_status open_beside(struct kv_adapter_files *files, enum kv_file_role r
     if (files->folder < 0)
         return kv_fail_errno("cannot open its folder");
 
-    /* A shard stands for all of them. */
-    if (!kv_is_shard_name(name) || faccessat(files->folder, kv_file_names[KV_PEFT_INDEX], F_OK, 0) != 0) {
+    if (kv_is_shard_name(name)) {
+        KV_TRY(open_in(files->folder, kv_file_names[KV_PEFT_INDEX], &files->of[KV_PEFT_INDEX]));
+        if (files->of[KV_PEFT_INDEX].fd < 0)
+            return kv_fail(KV_NOT_FOUND, NO_INDEX);
+    } else {
         int copy = fcntl(fd, F_DUPFD_CLOEXEC, 0);
         KV_TRY(copy < 0 ? kv_fail_errno("cannot open") : adopt(&files->of[role], copy, name));
     }
-    return role < KV_NPY_CONFIG ? open_folder(files, KV_PEFT_CONFIG, KV_PEFT_INDEX)
-                                : open_folder(files, KV_NPY_CONFIG, KV_NPY_WEIGHTS);
+    if (role >= KV_NPY_CONFIG)
+        return open_folder(files, KV_NPY_CONFIG, KV_NPY_WEIGHTS);
+    return open_folder(files, KV_PEFT_CONFIG, role == KV_PEFT_CONFIG ? KV_PEFT_INDEX : KV_PEFT_CONFIG);
 }
 
 /* KV_FILE_ROLES for a file that has none. */

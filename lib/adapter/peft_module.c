@@ -189,9 +189,7 @@ static kv_status view_stacked(struct module *module)
         module->views[KV_MATRIX_A] = (struct view){a, 0, module->rank * in, in, 1};
         module->views[KV_MATRIX_B] = (struct view){b, 0, out * module->rank, module->rank, 1};
     }
-    return kv_adapter_borrow_transposed(module->adapter, b->file, b->stored.offset,
-                                        b->stored.elements / experts, experts,
-                                        kv_safetensors_width(b->stored.dtype), &b->memory);
+    return KV_OK;
 }
 
 static kv_status view_magnitudes(struct module *module)
@@ -211,12 +209,20 @@ static kv_status view_magnitudes(struct module *module)
     return KV_OK;
 }
 
+static kv_status move_experts_forward(const struct module *module)
+{
+    struct kv_peft_tensor *b = module->tensors[KV_MATRIX_B];
+    uint64_t experts = module->site->experts;
+    return kv_adapter_borrow_transposed(module->adapter, b->file, b->stored.offset,
+                                        b->stored.elements / experts, experts,
+                                        kv_safetensors_width(b->stored.dtype), &b->memory);
+}
+
 static kv_status view_tensors(struct module *module)
 {
-    if (module->place.expert != KV_ALL_EXPERTS)
-        KV_TRY(view_plain(module, 2));
-    else
-        KV_TRY(module->tensors[KV_MATRIX_A]->stored.rank == 3 ? view_plain(module, 3) : view_stacked(module));
+    bool has_all = module->place.expert == KV_ALL_EXPERTS;
+    bool is_stacked = has_all && module->tensors[KV_MATRIX_A]->stored.rank != 3;
+    KV_TRY(is_stacked ? view_stacked(module) : view_plain(module, has_all ? 3 : 2));
     KV_TRY(view_magnitudes(module));
 
     kv_append(module->path.text, sizeof module->path.text, "%s", module->parameter);
@@ -224,7 +230,7 @@ static kv_status view_tensors(struct module *module)
     uint32_t most = module->adapter->model->max_rank;
     if (module->rank > most)
         return kv_fail(KV_MISMATCH, "its rank is %" PRIu64 ", and max_rank is %u", module->rank, most);
-    return KV_OK;
+    return is_stacked ? move_experts_forward(module) : KV_OK;
 }
 
 /* Lines that follow one another stay in their file. */

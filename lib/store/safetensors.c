@@ -184,7 +184,10 @@ kv_status kv_safetensors_read(int fd, uint64_t size, struct kv_safetensors *file
     if (!text)
         return kv_fail_memory();
     kv_status status = kv_read_at(fd, text, length, sizeof length);
-    if (!status)
+
+    /* The lenient reader is slower, and is needed only to forgive or to explain. */
+    file->header = status ? NULL : json_loadb(text, length, 0, NULL);
+    if (!status && !file->header)
         status = kv_json_parse(text, length, &file->header);
     free(text);
     KV_TRY_IN(status, "safetensors header");
