@@ -15,7 +15,8 @@ static const struct {
     {KV_FUSES_QKV | KV_QUARTERS_QKV, " codegen "},
     {KV_GATES_QUERIES, " qwen3_next qwen3_5_text qwen3_5_moe_text "},
     {KV_FUSES_GATE_UP, " chatglm glm glm4 glm4v_text phi3 phi3_v phi4mm phi4_multimodal "},
-    {KV_GATES_MLP, " chatglm gemma gemma2 gemma3_text gemma3n_text gemma4_text lfm2 "},
+    {KV_GATES_MLP, " bitnet chatglm gemma gemma2 gemma3_text gemma3n_text gemma4_text lfm2 llama mistral "
+                   "mixtral qwen2 qwen2_moe qwen3 qwen3_moe "},
     {KV_PLAIN_MLP, " gpt_neox nemotron nemotron_h persimmon phi starcoder2 "},
     {KV_FOURFOLD_MLP, " bloom codegen falcon gpt2 gpt_bigcode gpt_neo gptj mpt openai-gpt RefinedWeb "
                       "RefinedWebModel "},

@@ -172,7 +172,7 @@ static kv_status next_of_gzip(struct kv_inflow *inflow, struct kv_block *block)
     gzip->avail_out = sizeof inflow->inflated;
     while (gzip->avail_out == sizeof inflow->inflated) {
         if (!gzip->avail_in) {
-            struct kv_block raw;
+            struct kv_block raw = {0};
             KV_TRY(next_raw(inflow, &raw));
             if (!raw.count && inflow->is_within_member)
                 return kv_fail(KV_DAMAGED, "the gzip data is cut short");
@@ -259,7 +259,7 @@ kv_status kv_inflow_spool(struct kv_inflow *inflow, int *fd, uint64_t *size)
     if (*fd < 0)
         return kv_fail_errno("memfd_create");
     uint64_t limit = kv_available_memory() / 2;
-    struct kv_block block;
+    struct kv_block block = {0};
     for (*size = 0; *size <= limit; *size += block.count) {
         KV_TRY(kv_inflow_next(inflow, &block));
         if (!block.count)

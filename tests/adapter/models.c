@@ -57,6 +57,9 @@ static const struct {
      0,
      "mlp_h_to_4h 64>768, mlp_4h_to_h 768>64, mlp_gate 64>768, mlp_gate_up* 64>1536, mamba_in_proj 64>192, "
      "mamba_out_proj 64>64"},
+    {SMALL ", 'model_type': 'llama', 'intermediate_size': 96, 'hidden_act': 'relu'", 0,
+     "attn_qkv* 64>192, attn_q 64>64, attn_k 64>64, attn_v 64>64, attn_dense 64>64, mlp_h_to_4h 64>96, "
+     "mlp_4h_to_h 96>64, mlp_gate 64>96, mlp_gate_up* 64>192"},
     {"t5-small", 5,
      "attn_qkv* 512>1536, attn_q 512>512, attn_k 512>512, attn_v 512>512, attn_dense 512>512, mlp_h_to_4h "
      "512>2048, mlp_4h_to_h 2048>512, cross_attn_qkv* 512>1536, cross_attn_q 512>512, cross_attn_k 512>512, "
