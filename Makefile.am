@@ -37,8 +37,10 @@ dist_man_MANS = \
 	man/lora-load.1 \
 	man/libkv.3 \
 	man/kv-attention.3 \
+	man/kv-lora.3 \
 	man/kv-sequences.3 \
 	man/kv-transceiver.3 \
+	man/kv-adapter.5 \
 	man/kv-descriptor.5 \
 	man/kv-exchange.5 \
 	man/kv-architecture.7 \

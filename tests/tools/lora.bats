@@ -75,6 +75,41 @@ tasks_are() {
     kv-inspect --prometheus a | grep -x 'kv_lora_tasks{pool="a",tier="device"} 1'
 }
 
+@test "a task that was written back loads into another layout, from a folder or through a pipe" {
+    lora_pool 1 --tp 4
+    serve b "${MODEL[@]}" --pp 2 --tokens 32 --lora-size 1MB
+    mkdir saved
+    hash=$(lora-load a "$X" | lora-load --task x -o saved/one.safetensors | jq .task.hash)
+    lora-load b saved | holds ".task.id == \"one\" and .task.hash == $hash and .adapter.format == \"kv-tools\""
+    lora-load b --task one -o - | lora-load a - --task two
+    is_x two a
+    refused 1 "standard output: cannot write" eval 'lora-load a --task two -o - >/dev/full'
+
+    head -c -1 saved/one.safetensors >short.safetensors
+    refused 1 "short.safetensors" lora-load b short.safetensors
+    refused 2 "layers.1.attn_v.A: its module's A or B" lora-load b saved --skip '*1.attn_v.B'
+    refused 1 "another base model" lora-load --check saved --model llama-3.1-8b
+    sed 's/"kv_lora":"1"/"kv_lora":"2"/' saved/one.safetensors >newer.safetensors
+    refused 1 "kv_lora is '2'" lora-load b newer.safetensors
+    sed 's/layers.1.attn_q.A/layers.1.attn_q.C/' saved/one.safetensors >odd.safetensors
+    refused 2 "attn_q.C" lora-load b odd.safetensors
+}
+
+@test "a check takes its model from a pool or its descriptor, and results lead to their own pool" {
+    SERVE=("${LISTEN[@]}" --transports tls)
+    lora_pool 2 --pp 2
+    lora-load a "$X" --check | holds '.adapter.pages == [1, 1]'
+    tasks_are '[]'
+    lora-load "$(address_of a)" "$X" | tee loaded | jq '.pool.machine = "elsewhere"' | lora-load "$Y" |
+        holds '.transfer.lane == "tcp"'
+    tasks_are '["x", "y"]'
+
+    kv-ctl a stop
+    lora-load --check "$X" <a.pool | holds '.adapter.pages == [1, 1]'
+    lora_pool 2
+    refused 1 "not the one" lora-load --task x --evict <loaded
+}
+
 @test "a full cache evicts the task that was used least recently, unless it is pinned" {
     lora_pool 2 --tp 2
     lora-load "$X" --task 1 --pin <a.pool | lora-load - "$X" --task 2
@@ -151,6 +186,23 @@ sabotaged() {
     lora-load a "$Y" --task 2 | holds '.task.evicted == ["1"]'
 }
 
+@test "a rank that stalls changes nothing, and one that dies ends a load of many" {
+    require_fault_programs
+    lora_pool 1 --tp 2
+    lora-load a "$X" --task 1
+    signal STOP a 1
+    refused 75 "rank 1" lora-load a "$Y" --timeout 0.2
+    refused 75 "rank 1" lora-load a --task 1 --evict --timeout 0.2
+    signal CONT a 1
+    eventually tasks_are '["1"]'
+    is_x 1 a
+
+    # shellcheck disable=SC2016 # for the inner shell, whose process becomes the tool
+    refused 75 "2 of 2 adapters were not loaded" wired bash -c 'echo "$$ 4096 1 9 $1" >wire; exec lora-load "${@:2}"' \
+        - "$(jq '.pool.pids[1]' a.pool)" a "$X" "$Y"
+    eventually all_ranks_gone a
+}
+
 @test "pools that cannot take adapters say why" {
     serve a "${SMALL[@]}"
     refused 1 --lora-size lora-load a "$X" --task 1
@@ -169,6 +221,8 @@ sabotaged() {
         tee a.pool | lora-load "$folder/adapter" | lora-load --task adapter -o out.safetensors
     name=$(header "$folder/expected.safetensors" | jq -er 'first(keys[] | select(endswith(".magnitude")))')
     same_tensors "$folder/expected.safetensors" out.safetensors "$name"
+    lora-load a out.safetensors | lora-load --task out -o again.safetensors
+    same_tensors out.safetensors again.safetensors "$name" "${name/magnitude/B}"
     folder=$KV_TEST_DATA/adapters/llama-modules-to-save
     refused 1 "$(<"$folder/refusal.txt")" lora-load a "$folder/adapter" --task 2
 }
