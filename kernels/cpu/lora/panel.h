@@ -30,19 +30,19 @@ SPECIALIZED void transpose(kv_dtype dtype, const struct kv_lora_group *group, bo
 {
     size_t width = kv_dtype_bytes(dtype);
     size_t stride = group->rank * width;
+    size_t step = COLUMN_BYTES / width; /* in ranks */
     const char *b = group->b + panel->first_output * stride;
     uintptr_t ahead =
         (uintptr_t)b + kv_max(B_AHEAD, PANEL_OUTPUTS * stride) + PANEL_OUTPUTS * panel->first_rank * width;
     for (size_t i = 0; i < PANEL_WIDTH; i++) {
         const char *rows =
             b + (evens_first ? i / 2 * PAIR + i % 2 : i * LANES) * stride + panel->first_rank * width;
-        for (size_t rank = 0, ranks = panel->ranks; rank < ranks; rank += COLUMN_BYTES / width) {
+        for (size_t rank = 0, ranks = panel->ranks; rank < ranks; rank += step) {
             UNROLLED for (size_t line = 0; line < LANES * COLUMN_BYTES / KV_CACHE_LINE;
                           line++, ahead += KV_CACHE_LINE) prefetch((const char *)ahead);
             vector weights[2 * QUAD];
             load_weights(dtype, rows + rank * width, stride << evens_first, weights);
-            UNROLLED for (size_t j = 0; j < COLUMN_BYTES / width; j++) panel->weights[rank + j][i] =
-                weights[j];
+            UNROLLED for (size_t j = 0; j < step; j++) panel->weights[rank + j][i] = weights[j];
         }
     }
 }

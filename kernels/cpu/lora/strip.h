@@ -38,8 +38,9 @@ SPECIALIZED void multiply_column(size_t height, kv_dtype dtype, const char *b, s
                                  const float *shrunk, vector *sums)
 {
     vector weights[2 * QUAD];
+    size_t ranks = COLUMN_BYTES / kv_dtype_bytes(dtype);
     load_weights(dtype, b, stride, weights);
-    UNROLLED for (size_t j = 0; j < COLUMN_BYTES / kv_dtype_bytes(dtype); j++, shrunk += EXPAND_HEIGHT)
+    UNROLLED for (size_t j = 0; j < ranks; j++, shrunk += EXPAND_HEIGHT)
     {
         UNROLLED for (size_t i = 0; i < height; i++) sums[2 * i] += weights[j] * splat(shrunk[i]);
     }
