@@ -133,6 +133,7 @@ kv_status kv_lora_cache_create(kv_pool *pool, const kv_lora_model *model, const 
     kv_list_init(&created->loads);
     kv_list_init(&created->fills);
     kv_list_init(&created->uploads);
+    kv_list_init(&created->recent);
 
     kv_status status = model ? enable(created, model, &given) : KV_OK;
     if (status)

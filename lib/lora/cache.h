@@ -44,7 +44,7 @@ struct kv_content {
     struct kv_stay stays[KV_TIERS];
     struct kv_list in_uploads; /* while it waits for a thread */
     uint64_t read_until;       /* the moment until which a stream may read its device pages */
-    bool is_reset;             /* done on the device, whatever its requests */
+    struct kv_list in_recent;  /* otherwise it is done on the device, whatever its requests */
     unsigned holds;            /* keep it in the host tier, for as long as their owners like */
     unsigned readers;          /* keep it in both tiers, for the length of a call */
 
@@ -125,6 +125,8 @@ struct kv_lora_cache {
     struct kv_list loads; /* that wait for a thread, and have no pages yet */
     struct kv_list fills; /* likewise, but placed */
     struct kv_list uploads;
+    struct kv_list
+        recent; /* the contents that have come to the device, or been ensured, since the last reset */
     uint64_t stamp;
 };
 
@@ -179,9 +181,15 @@ static inline uint32_t kv_content_seat(const kv_lora_cache *cache, const struct 
     return content->stays[cache->last_tier].pages[0];
 }
 
+static inline void kv_content_make_recent(kv_lora_cache *cache, struct kv_content *content)
+{
+    if (kv_list_is_empty(&content->in_recent))
+        kv_list_append(&cache->recent, &content->in_recent);
+}
+
 static inline bool kv_content_is_done_on_device(const struct kv_content *content)
 {
-    return content->is_reset || !content->task->active;
+    return kv_list_is_empty(&content->in_recent) || !content->task->active;
 }
 
 static inline uint64_t kv_lora_slot_bytes(const kv_lora_cache *cache)
@@ -316,7 +324,7 @@ void *kv_lora_load_thread(void *argument);
 
 /* upload.c */
 
-/* After room has been made. */
+/* After room has been made. Wakes no thread. */
 void kv_upload_queue(kv_lora_cache *cache, struct kv_content *content);
 void kv_upload_prefetch(kv_lora_cache *cache, struct kv_lora_task *task);
 

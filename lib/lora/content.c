@@ -39,6 +39,7 @@ static struct kv_content *allocate(size_t rows, uint32_t pages)
         kv_list_init(&content->stays[tier].in_tier);
     }
     kv_list_init(&content->in_uploads);
+    kv_list_init(&content->in_recent);
     return content;
 }
 
@@ -87,6 +88,8 @@ void kv_content_take_pages(kv_lora_cache *cache, struct kv_content *content, enu
     stay->taken = count;
     if (tier == KV_DEVICE_TIER)
         content->read_until = moment;
+    if (tier == cache->last_tier && count == content->page_count)
+        kv_content_make_recent(cache, content);
 }
 
 void kv_content_leave(kv_lora_cache *cache, struct kv_content *content, enum kv_tier_name tier)
@@ -94,8 +97,10 @@ void kv_content_leave(kv_lora_cache *cache, struct kv_content *content, enum kv_
     struct kv_stay *stay = &content->stays[tier];
     if (!stay->taken)
         return;
-    if (tier == cache->last_tier)
+    if (tier == cache->last_tier) {
         cache->seats[stay->pages[0]].tenancy++;
+        kv_list_remove(&content->in_recent);
+    }
     kv_tier_give_back(&cache->tiers[tier], stay->pages, stay->taken,
                       tier == KV_DEVICE_TIER ? content->read_until : 0);
     kv_list_remove(&stay->in_tier);

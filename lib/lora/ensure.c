@@ -5,6 +5,9 @@
 
 #include <inttypes.h>
 
+/* The caller copies fewer sooner than it could wake a thread and then wait for it. */
+#define BYTES_WORTH_HELP KV_MIB
+
 struct ensuring {
     kv_lora_batch *batch;
     kv_lora_cache *cache;
@@ -122,10 +125,12 @@ static void claim(struct ensuring *ensuring, bool counts_hits)
         else if (counts_hits)
             cache->tiers[KV_DEVICE_TIER].hits++;
         kv_content_touch(cache, group->content);
-        group->content->is_reset = false;
+        kv_content_make_recent(cache, group->content);
         group->seat = kv_content_seat(cache, group->content);
         group->tenancy = cache->seats[group->seat].tenancy;
     }
+    if (ensuring->need.pages * cache->paging.page_bytes >= BYTES_WORTH_HELP)
+        pthread_cond_broadcast(&cache->upload_queued);
 }
 
 /* One that is not there yet, or NULL; and if it can be, one that no thread is copying. */

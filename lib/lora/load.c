@@ -201,6 +201,8 @@ bool kv_lora_await_progress(kv_lora_cache *cache, struct kv_deadline deadline)
 {
     if (kv_now() >= deadline.at || cache->is_stopping)
         return false;
+    if (!kv_list_is_empty(&cache->uploads)) /* a batch that has failed may have left them */
+        pthread_cond_signal(&cache->upload_queued);
     if (!finish_a_fill(cache))
         kv_cond_wait_until(&cache->progress, &cache->lock, deadline.at);
     return true;

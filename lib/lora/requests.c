@@ -228,11 +228,11 @@ kv_status kv_lora_mark(kv_lora_cache *cache, uint64_t request, const char *task,
 
 void kv_lora_reset_now(kv_lora_cache *cache, uint64_t moment)
 {
-    KV_EACH (node, &cache->tiers[cache->last_tier].by_use) {
-        struct kv_content *content = KV_CONTAINER(node, struct kv_stay, in_tier)->content;
+    KV_EACH (node, &cache->recent) {
+        struct kv_content *content = KV_CONTAINER(node, struct kv_content, in_recent);
         if (content->stays[cache->last_tier].has_arrived && !kv_content_is_done_on_device(content))
             content->read_until = kv_max(content->read_until, moment);
-        content->is_reset = true;
+        kv_list_remove(node);
     }
 }
 

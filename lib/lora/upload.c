@@ -93,9 +93,7 @@ kv_status kv_upload_run(kv_lora_cache *cache, struct kv_content *content, struct
 void kv_upload_queue(kv_lora_cache *cache, struct kv_content *content)
 {
     kv_content_take_pages(cache, content, KV_DEVICE_TIER, content->page_count);
-    content->is_reset = false;
     kv_list_append(&cache->uploads, &content->in_uploads);
-    pthread_cond_signal(&cache->upload_queued);
 }
 
 void kv_upload_prefetch(kv_lora_cache *cache, struct kv_lora_task *task)
@@ -106,6 +104,7 @@ void kv_upload_prefetch(kv_lora_cache *cache, struct kv_lora_task *task)
     if (is_wanted && kv_room_survey(cache, need) == KV_IDLE) {
         kv_room_make(cache, need);
         kv_upload_queue(cache, task->content);
+        pthread_cond_signal(&cache->upload_queued);
     }
 }
 

@@ -127,6 +127,23 @@ static void a_stalled_stream_costs_a_timeout_and_no_result(void **state)
     assert_product(&product, first);
 }
 
+static void a_copy_that_a_failed_batch_has_left_holds_up_nobody(void **state)
+{
+    (void)state;
+    open_with_two_tasks(.device_pages = 2);
+    struct weights *large = weights_of_pages(2);
+    assert_ok(add(3, "c", large, 0));
+    assert_ok(ensure(3, large, 0));
+    engine_stall(&engine);
+    mark(3, KV_REQUEST_PAUSED);
+    rig.cache->timeout = KV_SECOND / 50;
+    assert_fails(kv_lora_ensure(rig.batch, (kv_lora_entry[]){{1, 1}, {2, 1}}, 2, 0, NULL, rig.stream),
+                 KV_TIMEOUT, "copying task");
+    rig.cache->timeout = 10 * KV_SECOND;
+    engine_resume(&engine);
+    assert_ok(ensure(3, large, KV_LORA_RESET_DEVICE));
+}
+
 /* It is stalled for as many batches as an engine can be ahead, so those must not wait. */
 static void each_batch_keeps_its_plan_however_far_the_stream_is_behind(void **state)
 {
@@ -315,6 +332,7 @@ int main(void)
         WITH_ENGINE(so_they_do_for_work_that_came_after_the_mark),
         WITH_ENGINE(and_for_a_request_that_was_not_the_last_on_another_stream),
         WITH_ENGINE(a_stalled_stream_costs_a_timeout_and_no_result),
+        WITH_ENGINE(a_copy_that_a_failed_batch_has_left_holds_up_nobody),
         WITH_ENGINE(each_batch_keeps_its_plan_however_far_the_stream_is_behind),
         WITH_ENGINE(a_batch_can_go_while_its_plan_is_on_the_way),
         WITH_ENGINE(a_graph_serves_later_batches_of_other_tasks_ranks_and_sizes),

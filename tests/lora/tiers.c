@@ -233,6 +233,23 @@ static void a_prefetch_takes_only_free_and_idle_pages(void **state)
     assert_int_equal(cache_info().device.loads, 3);
 }
 
+/* Full pages that are adjacent go as one copy, in parts; and a page that is half empty ends it. */
+static void large_tasks_reach_the_device_whole(void **state)
+{
+    (void)state;
+    static const kv_module_shape wide[] = {{sizeof *wide, KV_ATTN_Q, .in = 1024, .out = 1024}};
+    static const struct kv_lora_row rows[] = {
+        {0, KV_ATTN_Q, 64, 0}, {1, KV_ATTN_Q, 63, 0}, {2, KV_ATTN_Q, 33, 0}, {3, KV_ATTN_Q, 40, 0}};
+    open_rig(.host_pages = 5, 5, SHAPES(wide), .dtype = KV_F32, .optimal_rank = 1);
+    struct weights *weights[] = {weights_of_rows(rows, COUNT(rows), 1), weights_of_rank(1)};
+    const kv_lora_table *tables[2];
+    assert_ok(add(0, "a", weights[0], 0));
+    assert_ok(add(1, "b", weights[1], 0));
+    assert_ok(kv_lora_ensure(rig.batch, (kv_lora_entry[]){{1, 1}, {0, 1}}, 2, 0, tables, NULL));
+    assert_int_equal(count_wrong_in_table(weights[1], tables[0]), 0);
+    assert_int_equal(count_wrong_in_table(weights[0], tables[1]), 0);
+}
+
 static void evicting_by_name_spares_only_a_task_with_requests(void **state)
 {
     (void)state;
@@ -283,6 +300,7 @@ int main(void)
         WITH_RIG(a_batch_that_does_not_fit_changes_nothing),
         WITH_RIG(pausing_and_resetting_free_the_device_alone),
         WITH_RIG(a_prefetch_takes_only_free_and_idle_pages),
+        WITH_RIG(large_tasks_reach_the_device_whole),
         WITH_RIG(evicting_by_name_spares_only_a_task_with_requests),
         WITH_RIG(the_descriptor_shows_both_tiers_and_the_tasks),
     };
