@@ -62,11 +62,13 @@ static kv_status fill_piece(void *context, const struct kv_lora_piece *piece)
     if (!matrix || !kv_site_cut(model, filling->rank, row->layer, row->module, &cut))
         return KV_OK;
 
-    const uint64_t values[KV_MATRICES] = {(uint64_t)row->rank * cut.in.length,
-                                          (uint64_t)row->rank * cut.out.length, cut.out.length};
-    for (enum kv_matrix earlier = KV_MATRIX_A; earlier < piece->matrix; earlier++)
-        matrix += cut.experts * values[earlier] * kv_dtype_bytes(model->dtype);
-    matrix += piece->expert * values[piece->matrix] * kv_dtype_bytes(model->dtype);
+    uint64_t a = (uint64_t)row->rank * cut.in.length;
+    uint64_t b = (uint64_t)row->rank * cut.out.length;
+    uint64_t before = piece->matrix == KV_MATRIX_A ? piece->expert * a
+                      : piece->matrix == KV_MATRIX_B
+                          ? cut.experts * a + piece->expert * b
+                          : cut.experts * (a + b) + (uint64_t)piece->expert * cut.out.length;
+    matrix += before * kv_dtype_bytes(model->dtype);
 
     if (piece->matrix == KV_MATRIX_A)
         put_columns(filling, piece, kv_site_find(model, row->layer, row->module)->in, &cut.in, matrix);

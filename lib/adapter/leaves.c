@@ -12,7 +12,7 @@
 /* Only counts them while the adapter has no room for its leaves. */
 static void cut_matrix(kv_adapter *adapter, struct kv_leaf leaf, uint32_t lines)
 {
-    uint32_t most = (uint32_t)kv_max(PIECE_VALUES / leaf.line_values, 1);
+    uint32_t most = (uint32_t)kv_max(PIECE_VALUES / kv_max(leaf.line_values, 1), 1);
     for (; leaf.first_line < lines; leaf.first_line += leaf.lines, adapter->leaf_count++) {
         leaf.lines = (uint32_t)kv_min(most, lines - leaf.first_line);
         if (!adapter->leaves)

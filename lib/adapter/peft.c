@@ -160,6 +160,7 @@ static kv_status place_tensors(struct survey *survey)
         qsort(survey->tensors, survey->count, sizeof *survey->tensors, compare_tensors);
     for (size_t next = 0; next < survey->count;) {
         const char *name = survey->tensors[next].name;
+        KV_TRY(kv_deadline_check(survey->search->deadline)); /* a config's patterns can be slow */
         KV_TRY_IN(place_next(survey, &next), "tensor %.300s", name);
     }
 

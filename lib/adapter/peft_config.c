@@ -54,8 +54,9 @@ static kv_status check_method(const json_t *root)
     char method[40] = "";
     for (size_t i = 0; type[i] && i + 1 < sizeof method; i++)
         method[i] = (char)tolower((unsigned char)type[i]);
-    return kv_fail(KV_UNSUPPORTED, "the method is %s (peft_type %.40s), and only LoRA and DoRA can be paged",
-                   method, type);
+    return kv_fail(KV_UNSUPPORTED,
+                   "the method is %s (peft_type \"%.40s\"), and only LoRA and DoRA can be paged", method,
+                   type);
 }
 
 /* PEFT gains variants all the time, and switches each on by a field named in one of two ways. */
