@@ -182,7 +182,9 @@ const char *kv_lora_change_victim(const struct kv_lora_change *change, size_t in
 static kv_status try_to_evict(struct kv_lora_change *change, const char *id)
 {
     struct kv_lora_task *task = kv_task_find(change->cache, id);
-    if (task && task->change == change && !kv_list_is_empty(&task->in_victims))
+    if (!task)
+        return kv_task_check_cached(NULL, id);
+    if (task->change == change && !kv_list_is_empty(&task->in_victims))
         return KV_OK;
     KV_TRY(kv_task_check_evictable(task, id));
     set_aside(change, task);

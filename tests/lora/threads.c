@@ -17,7 +17,7 @@ struct actor {
     kv_lora_batch *batch;
     struct product product;
 
-    unsigned successes;
+    size_t successes;
     size_t wrong;
     struct kv_failure surprise;
 };

@@ -90,7 +90,7 @@ struct weights *weights_of_rank(uint32_t rank)
 
 struct weights *weights_of_pages(uint32_t pages)
 {
-    struct kv_lora_row rows[MOST_ROWS];
+    struct kv_lora_row rows[MOST_ROWS] = {0};
     assert_true(pages <= list_all_sites(PAGE_RANK, rows));
     return weights_of_rows(rows, pages, 1);
 }
