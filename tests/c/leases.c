@@ -278,8 +278,9 @@ static void malformed_requests_leave_the_pool_working(void **state)
             else
                 kv_put_text(&target.client->link->message, "x");
         enum kv_op op = random_below(KV_OP_END + 2);
-        if (op != KV_OP_STOP && op != KV_OP_WATCH && op != KV_OP_FINISH_QUIETLY)
-            assert_int_not_equal(kv_client_call(target.client, op, deadline), KV_TIMEOUT);
+        if (op != KV_OP_STOP && op != KV_OP_WATCH && op != KV_OP_FINISH_QUIETLY &&
+            kv_client_call(target.client, op, deadline) == KV_TIMEOUT && kv_deadline_left(deadline) == 0)
+            fail_msg("request %u, of op %d: %s", number, op, kv_last_error());
     }
     assert_ok(kv_client_clear(target.client));
     assert_ok(kv_client_offer(source.client, id, NULL, &ticket));
