@@ -60,9 +60,11 @@ include tests/attention/Makefile.inc
 include tests/adapter/Makefile.inc
 include tests/lora/Makefile.inc
 include tests/apply/Makefile.inc
+include tests/prefix/Makefile.inc
 include lib/adapter/Makefile.inc
 include lib/attention/Makefile.inc
 include lib/lora/Makefile.inc
+include lib/prefix/Makefile.inc
 include lib/device/lora/Makefile.inc
 include lib/group/Makefile.inc
 include lib/report/Makefile.inc

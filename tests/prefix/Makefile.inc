@@ -1,0 +1,8 @@
+# The tests of the index and of eviction.
+
+host_programs += tests/prefix/index
+
+if HAVE_CMOCKA
+tests_prefix_index_CPPFLAGS = $(TEST_CPPFLAGS)
+tests_prefix_index_LDADD = $(TEST_LIBS)
+endif
