@@ -102,6 +102,8 @@ libkv_internal_la_SOURCES = \
 	lib/layout/embedded.h \
 	lib/layout/extent.c \
 	lib/layout/extent.h \
+	lib/layout/ids.c \
+	lib/layout/ids.h \
 	lib/layout/layers.c \
 	lib/layout/layout.c \
 	lib/layout/layout.h \

@@ -20,6 +20,7 @@ kv_status kv_shape_init(struct kv_shape *shape, const kv_layout *layout, uint64_
     KV_TRY(kv_extent_grow(&shape->extent, layout, tokens, given.encoder_tokens));
     KV_TRY(kv_label_set(shape->identity.salt, "salt", given.salt));
     KV_TRY(kv_label_set(shape->identity.adapter, "adapter hash", given.adapter));
+    KV_TRY(kv_ids_read(&shape->ids, given.token_ids, 0));
     return kv_shape_settle(shape, layout, given.dp_rank);
 }
 
@@ -78,10 +79,28 @@ static kv_status check_extent(const struct kv_extent *theirs, const struct kv_ex
     return KV_OK;
 }
 
+/* Or later sequences would find these values under the engine's ids. */
+static kv_status check_ids_agree(const struct kv_ids *theirs, const struct kv_ids *ours)
+{
+    uint64_t count = kv_min(theirs->count, ours->count);
+    for (uint64_t token = 0; token < count; token++)
+        if (kv_ids_at(theirs, token) != kv_ids_at(ours, token))
+            return kv_fail(KV_MISMATCH,
+                           "token %" PRIu64 " is %" PRId64 " for the sender's sequence and %" PRId64
+                           " for the engine's",
+                           token, kv_ids_at(theirs, token), kv_ids_at(ours, token));
+    uint32_t keys = kv_ids_within(*ours, count).key_count;
+    if (kv_ids_within(*theirs, count).key_count != keys ||
+        (keys && memcmp(theirs->keys, ours->keys, keys * sizeof *ours->keys) != 0))
+        return kv_fail(KV_MISMATCH, "the sender's sequence and the engine's have different extra keys");
+    return KV_OK;
+}
+
 kv_status kv_shape_check_fits(const struct kv_shape *theirs, const struct kv_shape *ours)
 {
     KV_TRY(check_extent(&theirs->extent, &ours->extent));
     KV_TRY(check_same("first_position", theirs->identity.first_position, ours->identity.first_position));
+    KV_TRY(check_ids_agree(&theirs->ids, &ours->ids));
     KV_TRY(check_kept("adapter", theirs->identity.adapter, ours->identity.adapter));
     return check_kept("salt", theirs->identity.salt, ours->identity.salt);
 }
@@ -101,5 +120,7 @@ json_t *kv_shape_to_json(const struct kv_shape *shape, const char *id)
     seq = kv_json_with_label(seq, "salt", identity->salt);
     seq = kv_json_with_nonzero(seq, "first_position", identity->first_position);
     seq = kv_json_with_nonzero(seq, "dp_rank", shape->dp_rank);
-    return shape->token_id_bytes ? kv_json_with(seq, "has_token_ids", json_true()) : seq;
+    struct kv_ids ids = kv_ids_within(shape->ids, shape->extent.tokens);
+    return kv_json_with_nonzero(kv_json_with_nonzero(seq, "token_ids", ids.count), "extra_keys",
+                                ids.key_count);
 }

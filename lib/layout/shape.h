@@ -3,6 +3,7 @@
 #define KV_LAYOUT_SHAPE_H
 
 #include "layout/extent.h"
+#include "layout/ids.h"
 
 #include <jansson.h>
 
@@ -21,8 +22,7 @@ struct kv_shape {
     struct kv_extent extent;
     struct kv_identity identity;
     uint32_t dp_rank;
-    uint32_t token_id_bytes; /* 4 or 8, or 0 without ids */
-    const void *token_ids;   /* borrowed */
+    struct kv_ids ids; /* of any number of its tokens; in a pool, also of tokens to come */
 };
 
 kv_status kv_shape_init(struct kv_shape *shape, const kv_layout *layout, uint64_t tokens,

@@ -101,8 +101,8 @@ static kv_status enable(kv_lora_cache *cache, const kv_lora_model *model, const 
     KV_TRY(check_options(cache, options));
     KV_TRY(kv_lora_model_copy(model, &cache->model));
     cache->paging = kv_lora_paging_of(model, cache->pool->rank);
-    KV_TRY(kv_index_init(&cache->task_index));
-    KV_TRY(kv_index_init(&cache->request_index));
+    KV_TRY(kv_lookup_init(&cache->task_index));
+    KV_TRY(kv_lookup_init(&cache->request_index));
     KV_TRY(create_tiers(cache, options));
     KV_TRY(create_seats(cache));
     return start_threads(cache, options);
@@ -176,8 +176,8 @@ void kv_lora_cache_destroy(kv_lora_cache *cache)
     kv_arena_destroy(&cache->tables, &cache->pool->device);
     kv_tier_destroy(&cache->tiers[KV_DEVICE_TIER], &cache->pool->device);
     kv_tier_destroy(&cache->tiers[KV_HOST_TIER], &cache->pool->device);
-    kv_index_destroy(&cache->request_index);
-    kv_index_destroy(&cache->task_index);
+    kv_lookup_destroy(&cache->request_index);
+    kv_lookup_destroy(&cache->task_index);
     kv_lora_model_free(cache->model);
     pthread_cond_destroy(&cache->upload_queued);
     pthread_cond_destroy(&cache->load_queued);

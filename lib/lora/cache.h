@@ -53,7 +53,7 @@ struct kv_content {
 };
 
 struct kv_lora_task {
-    struct kv_index_node by_id;
+    struct kv_lookup_node by_id;
     struct kv_list in_cache;
     struct kv_content *content; /* or NULL */
     struct kv_list requests;
@@ -68,7 +68,7 @@ struct kv_lora_task {
 };
 
 struct kv_lora_request {
-    struct kv_index_node by_id;
+    struct kv_lookup_node by_id;
     struct kv_list in_task;
     uint64_t id;
     struct kv_lora_task *task;
@@ -119,8 +119,8 @@ struct kv_lora_cache {
     struct kv_tier tiers[KV_TIERS];
     struct kv_seat *seats;
     struct kv_list tasks;
-    struct kv_index task_index;
-    struct kv_index request_index;
+    struct kv_lookup task_index;
+    struct kv_lookup request_index;
     struct kv_list loads; /* that wait for a thread, and have no pages yet */
     struct kv_list fills; /* likewise, but placed */
     struct kv_list uploads;
@@ -268,7 +268,7 @@ static inline uint64_t kv_request_hash(uint64_t id)
 static inline struct kv_lora_request *kv_request_find(const kv_lora_cache *cache, uint64_t id)
 {
     uint64_t hash = kv_request_hash(id);
-    struct kv_index_node *node = *kv_index_chain(&cache->request_index, hash);
+    struct kv_lookup_node *node = *kv_lookup_chain(&cache->request_index, hash);
     while (node && node->hash != hash)
         node = node->next;
     return node ? KV_CONTAINER(node, struct kv_lora_request, by_id) : NULL;

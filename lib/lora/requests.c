@@ -20,7 +20,7 @@ void kv_request_set_state(kv_lora_cache *cache, struct kv_lora_request *request,
     if (state != KV_REQUEST_DONE)
         return;
     kv_load_abandon(cache, request->load);
-    kv_index_remove(&cache->request_index, &request->by_id);
+    kv_lookup_remove(&cache->request_index, &request->by_id);
     kv_list_remove(&request->in_task);
     free(request);
 }
@@ -30,7 +30,7 @@ static void enlist(kv_lora_cache *cache, struct kv_lora_request *request, uint64
 {
     *request = (struct kv_lora_request){.id = id, .task = task, .state = KV_REQUEST_DONE};
     kv_list_append(&task->requests, &request->in_task);
-    kv_index_add(&cache->request_index, &request->by_id, kv_request_hash(id));
+    kv_lookup_add(&cache->request_index, &request->by_id, kv_request_hash(id));
 }
 
 static kv_status check_names(uint64_t request, const char *task)

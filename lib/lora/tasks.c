@@ -15,7 +15,7 @@ static uint64_t hash_of(const char *id)
 struct kv_lora_task *kv_task_find(const kv_lora_cache *cache, const char *id)
 {
     uint64_t hash = hash_of(id);
-    for (struct kv_index_node *node = *kv_index_chain(&cache->task_index, hash); node; node = node->next) {
+    for (struct kv_lookup_node *node = *kv_lookup_chain(&cache->task_index, hash); node; node = node->next) {
         struct kv_lora_task *task = KV_CONTAINER(node, struct kv_lora_task, by_id);
         if (node->hash == hash && strcmp(task->id, id) == 0)
             return task;
@@ -36,7 +36,7 @@ kv_status kv_task_obtain(kv_lora_cache *cache, const char *id, struct kv_lora_ta
     kv_list_init(&created->loads);
     kv_list_init(&created->in_victims);
     kv_list_append(&cache->tasks, &created->in_cache);
-    kv_index_add(&cache->task_index, &created->by_id, hash_of(id));
+    kv_lookup_add(&cache->task_index, &created->by_id, hash_of(id));
     *task = created;
     return KV_OK;
 }
@@ -48,7 +48,7 @@ void kv_task_tidy(kv_lora_cache *cache, struct kv_lora_task *task)
     task->is_pinned = task->wants_prefetch = false;
     if (task->change || !kv_list_is_empty(&task->requests))
         return;
-    kv_index_remove(&cache->task_index, &task->by_id);
+    kv_lookup_remove(&cache->task_index, &task->by_id);
     kv_list_remove(&task->in_cache);
     free(task);
 }

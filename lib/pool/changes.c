@@ -107,6 +107,8 @@ static void roll_state_back(kv_pool *pool, struct kv_sequence *sequence, uint64_
 
 void kv_sequence_narrow_locked(kv_pool *pool, struct kv_sequence *sequence, const struct kv_extent *extent)
 {
+    if (extent->tokens < sequence->shape.extent.tokens)
+        sequence->shape.ids = kv_ids_within(sequence->shape.ids, extent->tokens);
     sequence->shape.extent = *extent;
     sequence->prompt_tokens = (uint32_t)kv_min(sequence->prompt_tokens, extent->tokens);
     sequence->revision++;
@@ -122,8 +124,6 @@ void kv_sequence_lengthen_locked(kv_pool *pool, struct kv_sequence *sequence, ui
     extent->tokens += tokens;
     sequence->revision++;
     sequence->tree.count = sequence->tree.settled = sequence->tree.slots = 0;
-    if (tokens && sequence->shape.token_id_bytes)
-        sequence->shape.token_id_bytes = 0;
     if (!pool->has_windows && !extent->window && !had_tree)
         return;
     kv_extent_slide(extent, &pool->layout, pool->room.history);

@@ -18,6 +18,7 @@ struct kv_pool {
     uint64_t paged_groups; /* a bit for each of which the rank holds a layer, but for those of states */
     bool has_states;
     bool has_windows;
+    uint32_t grain; /* of reuse, in tokens; 0 in a pool without it */
 
     pthread_mutex_t lock; /* guards what follows, and the sequences */
     struct kv_pages pages[KV_MAX_GROUPS];

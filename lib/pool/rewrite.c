@@ -173,8 +173,6 @@ static void adopt_draft(const kv_pool *pool, struct kv_sequence *sequence, struc
 
     SWAP(sequence->written, draft->written);
     SWAP(sequence->arrived, draft->arrived);
-    sequence->shape.token_id_bytes =
-        draft->shape.extent.tokens > sequence->shape.extent.tokens ? 0 : sequence->shape.token_id_bytes;
     sequence->shape.extent = draft->shape.extent;
     sequence->prompt_tokens = draft->prompt_tokens;
     sequence->inflow = KV_NO_INFLOW;

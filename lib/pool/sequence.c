@@ -22,6 +22,7 @@ static void free_parts(const kv_pool *pool, struct kv_sequence *sequence)
     for (uint32_t group = 0; group < pool->layout.group_count; group++)
         free(sequence->lists[group].pages);
     free(sequence->tree.nodes);
+    kv_transcript_release(sequence->transcript);
     kv_progress_release(sequence->written);
     kv_progress_release(sequence->arrived);
 }
@@ -61,15 +62,13 @@ static kv_status allocate_lists(const kv_pool *pool, struct kv_sequence *sequenc
     return KV_OK;
 }
 
-/* The lists, the checkpoints and the token ids follow the struct in the same allocation. */
+/* The lists and the checkpoints follow the struct in the same allocation. */
 kv_status kv_sequence_allocate(kv_pool *pool, const char *id, const struct kv_shape *shape,
                                struct kv_sequence **sequence)
 {
     size_t list_bytes = pool->layout.group_count * sizeof(struct kv_page_list);
     size_t checkpoints = pool->has_states ? pool->room.history + 1 : 0;
-    uint64_t id_bytes = shape->extent.tokens * shape->token_id_bytes;
-    struct kv_sequence *made =
-        malloc(sizeof *made + list_bytes + checkpoints * sizeof *made->checkpoints + id_bytes);
+    struct kv_sequence *made = malloc(sizeof *made + list_bytes + checkpoints * sizeof *made->checkpoints);
     if (!made)
         return kv_fail_memory();
     *made = (struct kv_sequence){
@@ -78,10 +77,11 @@ kv_status kv_sequence_allocate(kv_pool *pool, const char *id, const struct kv_sh
     kv_copy_text(made->id, sizeof made->id, id);
     kv_list_init(&made->in_pool);
     made->checkpoints = (struct kv_checkpoint *)(void *)(made->lists + pool->layout.group_count);
-    made->shape.token_ids =
-        id_bytes ? memcpy(made->checkpoints + checkpoints, shape->token_ids, id_bytes) : NULL;
+    made->shape.ids = (struct kv_ids){0};
 
     kv_status status = allocate_lists(pool, made);
+    if (!status)
+        status = kv_transcript_extend(&made->transcript, &made->shape, pool->grain, &shape->ids);
     if (status)
         kv_sequence_discard(pool, made);
     else

@@ -15,6 +15,7 @@
 #include "pool/pages.h"
 #include "pool/progress.h"
 #include "pool/tree.h"
+#include "prefix/transcript.h"
 
 #define KV_NO_PAGE UINT32_MAX
 
@@ -64,6 +65,7 @@ struct kv_sequence {
     const void *shown_in;
     struct kv_tree tree;
     struct kv_shape shape;
+    struct kv_transcript *transcript; /* which has the shape's ids, or NULL */
 
     struct kv_nonce origin; /* the same on all ranks */
     uint64_t serial;        /* tells it from later sequences of the same id */
@@ -125,9 +127,11 @@ uint64_t kv_sequence_bytes_written(kv_pool *pool, const char *id);
 /* snapshot.c */
 
 /* As an offer would have it: with no more than each window, and with a streamed step's tokens if `streaming`.
- * Its token ids last as long as the sequence. */
+ * Its token ids last only while the lock is held. */
 void kv_sequence_outline(kv_pool *pool, const struct kv_sequence *sequence, bool streaming,
                          struct kv_shape *shape, uint64_t *revision);
+void kv_sequence_outline_locked(const kv_pool *pool, const struct kv_sequence *sequence, bool streaming,
+                                struct kv_shape *shape, uint64_t *revision);
 
 /* Of that outline. Waits until it is written, but for what `written` is to tell of. */
 kv_status kv_sequence_snapshot(kv_pool *pool, struct kv_sequence *original, bool streaming,

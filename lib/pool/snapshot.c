@@ -42,10 +42,12 @@ kv_status kv_sequence_derive_locked(kv_pool *pool, const struct kv_sequence *ori
     bool follows_step = extent->tokens > original->shape.extent.tokens;
     struct kv_shape shape = original->shape;
     shape.extent = *extent;
-    shape.token_id_bytes = follows_step ? 0 : shape.token_id_bytes;
+    shape.ids = (struct kv_ids){0};
     struct kv_sequence *copy;
     KV_TRY(kv_sequence_allocate(pool, id, &shape, &copy));
 
+    copy->transcript = kv_transcript_retain(original->transcript);
+    copy->shape.ids = kv_ids_within(original->shape.ids, extent->tokens);
     copy->written_at = original->written_at;
     copy->prompt_tokens = (uint32_t)kv_min(original->prompt_tokens, extent->tokens);
     KV_EACH_GROUP (group, kv_sequence_groups(pool, copy))
@@ -57,13 +59,12 @@ kv_status kv_sequence_derive_locked(kv_pool *pool, const struct kv_sequence *ori
 }
 
 /* A streamed step has the revision that the sequence will have after it, so ranks that are further agree. */
-static void outline_locked(const kv_pool *pool, const struct kv_sequence *sequence, bool streaming,
-                           struct kv_shape *shape, uint64_t *revision)
+void kv_sequence_outline_locked(const kv_pool *pool, const struct kv_sequence *sequence, bool streaming,
+                                struct kv_shape *shape, uint64_t *revision)
 {
     uint64_t more = streaming ? sequence->streamed_tokens : 0;
     *shape = sequence->shape;
     *revision = sequence->revision + (more > 0);
-    shape->token_id_bytes = more ? 0 : shape->token_id_bytes;
     shape->extent.tokens += more;
     kv_extent_slide(&shape->extent, &pool->layout, 0);
 }
@@ -72,7 +73,7 @@ void kv_sequence_outline(kv_pool *pool, const struct kv_sequence *sequence, bool
                          struct kv_shape *shape, uint64_t *revision)
 {
     pthread_mutex_lock(&pool->lock);
-    outline_locked(pool, sequence, streaming, shape, revision);
+    kv_sequence_outline_locked(pool, sequence, streaming, shape, revision);
     pthread_mutex_unlock(&pool->lock);
 }
 
@@ -83,7 +84,7 @@ static kv_status snapshot_locked(kv_pool *pool, const struct kv_sequence *origin
     uint64_t revision;
     if (original->is_open && !streaming)
         return kv_fail(KV_BUSY, "the engine is extending '%s'", original->id);
-    outline_locked(pool, original, streaming, &shape, &revision);
+    kv_sequence_outline_locked(pool, original, streaming, &shape, &revision);
     KV_TRY(kv_sequence_derive_locked(pool, original, original->id, &shape.extent, snapshot));
 
     struct kv_sequence *copy = *snapshot;

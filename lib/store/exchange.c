@@ -35,6 +35,7 @@ void kv_exchange_close(struct kv_exchange *file)
     kv_draft_close(&file->output);
     json_decref(file->container.header);
     free(file->token_ids);
+    free(file->extra_keys);
     free(file);
 }
 

@@ -29,6 +29,7 @@ struct kv_exchange {
     int input;
     struct kv_draft output;
     void *token_ids;
+    void *extra_keys;
     struct kv_stored stored[KV_MAX_LAYERS][KV_ROLES];
 };
 

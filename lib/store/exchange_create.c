@@ -81,11 +81,15 @@ static kv_status write_header(struct kv_exchange *file, uint64_t sum)
 kv_status kv_exchange_create(struct kv_exchange *file, const char *path, unsigned roles)
 {
     KV_TRY(kv_draft_open(&file->output, path, 0666));
-    const struct kv_shape *shape = &file->shape;
+    const struct kv_ids *ids = &file->shape.ids;
+    uint64_t id_bytes = (uint64_t)ids->count * ids->width;
     file->container.header = json_object();
-    if (shape->token_id_bytes)
-        kv_safetensors_add(&file->container, "tokens", shape->token_id_bytes == 8 ? "I64" : "I32", 1,
-                           &shape->extent.tokens);
+    if (ids->count)
+        kv_safetensors_add(&file->container, "tokens", ids->width == 8 ? "I64" : "I32", 1,
+                           &(uint64_t){ids->count});
+    if (ids->key_count)
+        kv_safetensors_add(&file->container, "extra_keys", "U8", 2,
+                           (uint64_t[]){ids->key_count, sizeof *ids->keys});
 
     /* Widest first, so that every tensor is aligned: the format allows no padding. */
     for (unsigned width = 4; width > 0; width /= 2)
@@ -94,8 +98,9 @@ kv_status kv_exchange_create(struct kv_exchange *file, const char *path, unsigne
 
     /* A digest's length is fixed, so this header takes the room that the final one needs. */
     KV_TRY(write_header(file, 0));
-    return kv_write_at(file->output.fd, shape->token_ids, shape->extent.tokens * shape->token_id_bytes,
-                       file->container.data_offset);
+    KV_TRY(kv_write_at(file->output.fd, ids->values, id_bytes, file->container.data_offset));
+    return kv_write_at(file->output.fd, ids->keys, ids->key_count * sizeof *ids->keys,
+                       file->container.data_offset + id_bytes);
 }
 
 kv_status kv_exchange_publish(struct kv_exchange *file, uint64_t sum)

@@ -56,6 +56,27 @@ static kv_status read_metadata(struct kv_exchange *file, const json_t *metadata)
     return KV_OK;
 }
 
+static kv_status read_whole(const struct kv_exchange *file, const struct kv_tensor *tensor, void **values)
+{
+    *values = malloc(tensor->bytes + 1);
+    return *values ? kv_read_at(file->input, *values, tensor->bytes, tensor->offset) : kv_fail_memory();
+}
+
+static kv_status read_extra_keys(struct kv_exchange *file)
+{
+    struct kv_tensor keys;
+    KV_TRY(kv_safetensors_find(&file->container, "extra_keys", &keys));
+    if (strcmp(keys.dtype, "U8") != 0 || keys.rank != 2 || keys.shape[0] > KV_MAX_EXTRA_KEYS ||
+        keys.shape[1] != sizeof(kv_extra_key))
+        return kv_fail(KV_INVALID, "the tensor extra_keys is %.20s %s, and must be U8 [up to %u keys, %zu]",
+                       keys.dtype, kv_tensor_shape_text(&keys).text, KV_MAX_EXTRA_KEYS, sizeof(kv_extra_key));
+    KV_TRY(read_whole(file, &keys, &file->extra_keys));
+    file->shape.ids.keys = file->extra_keys;
+    file->shape.ids.key_count = (uint32_t)keys.shape[0];
+    return kv_ids_check_keys(&file->shape.ids, 0);
+}
+
+/* Only a file that records its length can have fewer ids than tokens. */
 static kv_status read_token_ids(struct kv_exchange *file)
 {
     struct kv_tensor ids;
@@ -66,16 +87,16 @@ static kv_status read_token_ids(struct kv_exchange *file)
                        ids.dtype, kv_tensor_shape_text(&ids).text);
 
     struct kv_shape *shape = &file->shape;
-    if (shape->extent.tokens != UNSAID && shape->extent.tokens != ids.elements)
+    if (shape->extent.tokens == UNSAID)
+        shape->extent.tokens = kv_min(ids.elements, KV_MAX_TOKENS);
+    if (ids.elements > shape->extent.tokens)
         return kv_fail(KV_INVALID,
                        "the tensor tokens has %" PRIu64 " ids, but the cache has %" PRIu64 " tokens",
                        ids.elements, shape->extent.tokens);
-    shape->extent.tokens = ids.elements;
-    shape->token_id_bytes = kv_safetensors_width(ids.dtype);
-    shape->token_ids = file->token_ids = malloc(ids.elements * shape->token_id_bytes + 1);
-    if (!file->token_ids)
-        return kv_fail_memory();
-    return kv_read_at(file->input, file->token_ids, ids.elements * shape->token_id_bytes, ids.offset);
+    KV_TRY(read_whole(file, &ids, &file->token_ids));
+    shape->ids =
+        (struct kv_ids){kv_safetensors_width(ids.dtype), (uint32_t)ids.elements, .values = file->token_ids};
+    return KV_OK;
 }
 
 kv_status kv_exchange_find_rows(const struct kv_exchange *file, const char *name, struct kv_tensor *tensor)
@@ -154,6 +175,8 @@ kv_status kv_exchange_read_sequence(struct kv_exchange *file)
                                    "layers.0.state.NAME; see kv-exchange(5)");
     if (kv_exchange_has(file, "tokens") && !*file->rank)
         KV_TRY(read_token_ids(file));
+    if (kv_exchange_has(file, "extra_keys") && !*file->rank)
+        KV_TRY(read_extra_keys(file));
     if (extent->tokens == UNSAID && !has_keys && !*file->rank)
         return kv_fail(KV_INVALID,
                        "without keys, it needs a tensor named tokens to tell its length; see kv-exchange(5)");

@@ -18,11 +18,13 @@ kv_status kv_handle_locate(struct kv_session *session)
     if (sequence && sequence->shape.dp_rank == pool->share.dp_rank) {
         struct kv_shape shape;
         uint64_t revision;
-        kv_sequence_outline(pool, sequence, unpublished, &shape, &revision);
+        pthread_mutex_lock(&pool->lock);
+        kv_sequence_outline_locked(pool, sequence, unpublished, &shape, &revision);
         kv_put_nonce(&session->reply, sequence->origin);
         kv_put(&session->reply, sequence->serial);
         kv_put(&session->reply, revision);
         kv_put_shape(&session->reply, &shape, &pool->layout);
+        pthread_mutex_unlock(&pool->lock);
     }
     kv_sequence_release(pool, sequence);
     return KV_OK;

@@ -81,6 +81,28 @@ struct kv_scope kv_get_scope(struct kv_message *message)
     return scope;
 }
 
+static void put_ids(struct kv_message *message, struct kv_ids ids)
+{
+    kv_put(message, ids.width == sizeof(int64_t));
+    kv_put_bytes(message, ids.values, (size_t)ids.count * ids.width);
+    kv_put_bytes(message, ids.keys, ids.key_count * sizeof *ids.keys);
+}
+
+static struct kv_ids get_ids(struct kv_message *message, uint32_t tokens)
+{
+    size_t bytes;
+    size_t key_bytes;
+    struct kv_ids ids = {.width = kv_get_at_most(message, 1) ? sizeof(int64_t) : sizeof(int32_t)};
+    ids.values = kv_get_bytes(message, &bytes);
+    ids.keys = kv_get_bytes(message, &key_bytes);
+    ids.count = (uint32_t)kv_min(bytes / ids.width, tokens);
+    ids.key_count = (uint32_t)kv_min(key_bytes / sizeof *ids.keys, KV_MAX_EXTRA_KEYS);
+    if (bytes != (size_t)ids.count * ids.width || key_bytes != ids.key_count * sizeof *ids.keys ||
+        kv_ids_check_keys(&ids, 0))
+        message->spoiled = true;
+    return message->spoiled ? (struct kv_ids){0} : ids;
+}
+
 void kv_put_shape(struct kv_message *message, const struct kv_shape *shape, const kv_layout *model)
 {
     kv_put(message, shape->extent.tokens);
@@ -98,8 +120,7 @@ void kv_put_shape(struct kv_message *message, const struct kv_shape *shape, cons
     kv_put(message, identity->keys);
     kv_put(message, identity->first_position);
     kv_put(message, shape->dp_rank);
-    kv_put(message, shape->token_id_bytes);
-    kv_put_bytes(message, shape->token_ids, shape->extent.tokens * shape->token_id_bytes);
+    put_ids(message, kv_ids_within(shape->ids, shape->extent.tokens));
 }
 
 void kv_get_shape(struct kv_message *message, struct kv_shape *shape, const kv_layout *model)
@@ -121,10 +142,5 @@ void kv_get_shape(struct kv_message *message, struct kv_shape *shape, const kv_l
     identity->keys = kv_get_at_most(message, KV_KEYS_RAW);
     identity->first_position = kv_get_at_most(message, KV_MAX_TOKENS);
     shape->dp_rank = kv_get_at_most(message, model->dp_size - 1);
-
-    size_t id_bytes;
-    shape->token_id_bytes = kv_get_at_most(message, sizeof(int64_t));
-    shape->token_ids = kv_get_bytes(message, &id_bytes);
-    if (shape->token_id_bytes % sizeof(int32_t) || id_bytes != shape->extent.tokens * shape->token_id_bytes)
-        message->spoiled = true;
+    shape->ids = get_ids(message, tokens);
 }

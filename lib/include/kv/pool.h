@@ -72,6 +72,21 @@ typedef struct kv_pages_info {
     uint64_t sink_blocks;
 } kv_pages_info;
 
+/* What else the values depend on from one token on, such as a hash of the image that begins there. */
+typedef struct kv_extra_key {
+    uint64_t token;
+    uint8_t digest[32];
+} kv_extra_key;
+
+/* What a sequence's tokens are. They go wherever it goes, and let pools reuse its blocks; see kv/prefix.h. */
+typedef struct kv_token_ids {
+    size_t size;
+    const int32_t *ids;
+    size_t count;
+    const kv_extra_key *keys; /* in the order of their tokens, which are among these */
+    size_t key_count;
+} kv_token_ids;
+
 typedef struct kv_seq_options {
     size_t size;
     const char *salt;    /* sequences with different salts share nothing */
@@ -83,6 +98,7 @@ typedef struct kv_seq_options {
     uint64_t encoder_tokens; /* of the cross-attention caches */
     uint64_t window;         /* these two as for kv_seq_set_window */
     uint64_t sinks;
+    const kv_token_ids *token_ids; /* from the first on; they may go beyond the tokens, as a prompt's do */
 } kv_seq_options;
 
 /* Allocates the rank's memory and faults it in. */
