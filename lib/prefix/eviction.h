@@ -1,19 +1,26 @@
-/* The order in which an index gives up its idle blocks. The calls are those of the index. */
+/* A policy decides in which order an index gives up its idle blocks. The calls are those of the index, and
+ * `word` is 64 bits of a block's key. Equal calls must give equal victims, since a pool's ranks each have an
+ * index of their own. */
 #ifndef KV_PREFIX_EVICTION_H
 #define KV_PREFIX_EVICTION_H
 
 #include "prefix/index.h"
 
-struct kv_evictor;
+struct kv_eviction_policy {
+    void *(*create)(uint32_t slots); /* NULL without memory */
+    void (*destroy)(void *state);
+    void (*hold)(void *state, uint32_t slot);
+    void (*let_go)(void *state, uint32_t slot);
+    uint32_t (*choose)(void *state); /* the victim is then held and removed */
 
-kv_status kv_evictor_create(uint32_t slots, enum kv_eviction eviction, struct kv_evictor **evictor);
-void kv_evictor_destroy(struct kv_evictor *evictor);
+    /* NULL in a policy that keeps no history. */
+    void (*add)(void *state, uint32_t slot, uint64_t word); /* the first use follows */
+    void (*use)(void *state, uint32_t slot, struct kv_block_use use);
+    void (*move)(void *state, uint32_t from, uint32_t to);
+    void (*remove)(void *state, uint32_t slot, uint64_t word);
+};
 
-void kv_evictor_add(struct kv_evictor *evictor, uint32_t slot);
-void kv_evictor_use(struct kv_evictor *evictor, uint32_t slot);
-void kv_evictor_hold(struct kv_evictor *evictor, uint32_t slot);
-void kv_evictor_let_go(struct kv_evictor *evictor, uint32_t slot);
-void kv_evictor_move(struct kv_evictor *evictor, uint32_t from, uint32_t to);
-uint32_t kv_evictor_evict(struct kv_evictor *evictor);
+extern const struct kv_eviction_policy kv_adaptive_policy;
+extern const struct kv_eviction_policy kv_lru_policy;
 
 #endif

@@ -16,7 +16,8 @@ struct entry {
 
 struct kv_index {
     struct kv_index_table table;
-    struct kv_evictor *evictor;
+    const struct kv_eviction_policy *policy;
+    void *state; /* the policy's */
     struct entry entries[];
 };
 
@@ -26,9 +27,9 @@ kv_status kv_index_create(uint32_t slots, enum kv_eviction eviction, struct kv_i
     if (!made)
         return kv_fail_memory();
 
-    kv_status status = kv_index_table_init(&made->table, slots);
-    if (!status)
-        status = kv_evictor_create(slots, eviction, &made->evictor);
+    made->policy = eviction == KV_EVICT_LRU ? &kv_lru_policy : &kv_adaptive_policy;
+    made->state = made->policy->create(slots);
+    kv_status status = made->state ? kv_index_table_init(&made->table, slots) : kv_fail_memory();
     if (status) {
         kv_index_destroy(made);
         return status;
@@ -41,7 +42,8 @@ void kv_index_destroy(struct kv_index *index)
 {
     if (!index)
         return;
-    kv_evictor_destroy(index->evictor);
+    if (index->state)
+        index->policy->destroy(index->state);
     kv_index_table_free(&index->table);
     free(index);
 }
@@ -59,26 +61,23 @@ const struct kv_block_key *kv_index_key(const struct kv_index *index, uint32_t s
     return index->entries[slot].filled ? &index->entries[slot].key : NULL;
 }
 
-static void note_use(struct kv_index *index, uint32_t slot, struct kv_block_use use)
-{
-    index->entries[slot].last_use = use;
-    if (use.parent != KV_NO_BLOCK)
-        index->entries[slot].parent_word = index->entries[use.parent].key.words[0];
-}
-
 void kv_index_add(struct kv_index *index, uint32_t slot, const struct kv_block_key *key,
                   struct kv_block_use use)
 {
     index->entries[slot] = (struct entry){.key = *key, .filled = true};
-    note_use(index, slot, use);
     kv_index_table_add(&index->table, slot, key->words[0]);
-    kv_evictor_add(index->evictor, slot);
+    if (index->policy->add)
+        index->policy->add(index->state, slot, key->words[0]);
+    kv_index_use(index, slot, use);
 }
 
 void kv_index_use(struct kv_index *index, uint32_t slot, struct kv_block_use use)
 {
-    note_use(index, slot, use);
-    kv_evictor_use(index->evictor, slot);
+    index->entries[slot].last_use = use;
+    if (use.parent != KV_NO_BLOCK)
+        index->entries[slot].parent_word = index->entries[use.parent].key.words[0];
+    if (index->policy->use)
+        index->policy->use(index->state, slot, use);
 }
 
 struct kv_block_use kv_index_last_use(const struct kv_index *index, uint32_t slot)
@@ -93,31 +92,40 @@ struct kv_block_use kv_index_last_use(const struct kv_index *index, uint32_t slo
 
 void kv_index_hold(struct kv_index *index, uint32_t slot)
 {
-    kv_evictor_hold(index->evictor, slot);
+    index->policy->hold(index->state, slot);
 }
 
 void kv_index_let_go(struct kv_index *index, uint32_t slot)
 {
-    kv_evictor_let_go(index->evictor, slot);
+    index->policy->let_go(index->state, slot);
 }
 
-void kv_index_move(struct kv_index *index, uint32_t from, uint32_t to)
-{
-    index->entries[to] = index->entries[from];
-    kv_index_remove(index, from);
-    kv_index_table_add(&index->table, to, index->entries[to].key.words[0]);
-    kv_evictor_move(index->evictor, from, to);
-}
-
-void kv_index_remove(struct kv_index *index, uint32_t slot)
+static void empty_slot(struct kv_index *index, uint32_t slot)
 {
     kv_index_table_remove(&index->table, slot, index->entries[slot].key.words[0]);
     index->entries[slot].filled = false;
 }
 
+void kv_index_move(struct kv_index *index, uint32_t from, uint32_t to)
+{
+    index->entries[to] = index->entries[from];
+    empty_slot(index, from);
+    kv_index_table_add(&index->table, to, index->entries[to].key.words[0]);
+    if (index->policy->move)
+        index->policy->move(index->state, from, to);
+}
+
+void kv_index_remove(struct kv_index *index, uint32_t slot)
+{
+    empty_slot(index, slot);
+    if (index->policy->remove)
+        index->policy->remove(index->state, slot, index->entries[slot].key.words[0]);
+}
+
 uint32_t kv_index_evict(struct kv_index *index)
 {
-    uint32_t slot = kv_evictor_evict(index->evictor);
+    uint32_t slot = index->policy->choose(index->state);
+    kv_index_hold(index, slot);
     kv_index_remove(index, slot);
     return slot;
 }

@@ -52,11 +52,11 @@ static void call_on_empty(struct world *world, uint32_t slot)
 {
     uint32_t name = random_below(NAMES);
     struct kv_block_key key = key_of(name);
-    assert_int_equal(kv_lookup_find(world->index, &key), slot_of(world, name));
+    assert_int_equal(kv_index_find(world->index, &key), slot_of(world, name));
     if (slot_of(world, name) != KV_NO_BLOCK)
         return;
 
-    kv_lookup_add(world->index, slot, &key, draw_use(world, slot));
+    kv_index_add(world->index, slot, &key, draw_use(world, slot));
     world->slots[slot].state = HELD;
     world->slots[slot].name = name;
 }
@@ -66,16 +66,16 @@ static void call_on_held(struct world *world, uint32_t slot)
     uint32_t choice = random_below(10);
     uint32_t other = random_below(world->count);
     if (choice == 0) {
-        kv_lookup_remove(world->index, slot);
+        kv_index_remove(world->index, slot);
         world->slots[slot].state = EMPTY;
     } else if (choice < 3 && world->slots[other].state == EMPTY) {
-        kv_lookup_move(world->index, slot, other);
+        kv_index_move(world->index, slot, other);
         world->slots[other] = world->slots[slot];
         world->slots[slot].state = EMPTY;
     } else if (choice < 5) {
-        kv_lookup_use(world->index, slot, draw_use(world, slot));
+        kv_index_use(world->index, slot, draw_use(world, slot));
     } else {
-        kv_lookup_let_go(world->index, slot);
+        kv_index_let_go(world->index, slot);
         world->slots[slot].state = IDLE;
         world->slots[slot].idle_since = world->now++;
     }
@@ -84,12 +84,12 @@ static void call_on_held(struct world *world, uint32_t slot)
 static void call_on_idle(struct world *world, uint32_t slot)
 {
     if (random_below(2)) {
-        kv_lookup_hold(world->index, slot);
+        kv_index_hold(world->index, slot);
         world->slots[slot].state = HELD;
         return;
     }
 
-    uint32_t victim = kv_lookup_evict(world->index);
+    uint32_t victim = kv_index_evict(world->index);
     assert_in_range(victim, 0, world->count - 1);
     assert_int_equal(world->slots[victim].state, IDLE);
     world->slots[victim].state = EMPTY;
@@ -101,15 +101,15 @@ static void check_slot(const struct world *world, uint32_t slot)
 {
     const struct expected_slot *expected = &world->slots[slot];
     if (expected->state == EMPTY) {
-        assert_null(kv_lookup_key(world->index, slot));
+        assert_null(kv_index_key(world->index, slot));
         return;
     }
 
     struct kv_block_key key = key_of(expected->name);
-    assert_memory_equal(kv_lookup_key(world->index, slot), &key, sizeof key);
-    assert_int_equal(kv_lookup_find(world->index, &key), slot);
+    assert_memory_equal(kv_index_key(world->index, slot), &key, sizeof key);
+    assert_int_equal(kv_index_find(world->index, &key), slot);
 
-    struct kv_block_use use = kv_lookup_last_use(world->index, slot);
+    struct kv_block_use use = kv_index_last_use(world->index, slot);
     assert_int_equal(use.depth, expected->use.depth);
     assert_int_equal(use.length, expected->use.length);
     if (use.parent != KV_NO_BLOCK) {
@@ -127,7 +127,7 @@ static void random_calls_agree_with_an_array(void **state)
         seed_case(number);
         struct world world = {.eviction = number % 2 ? KV_EVICT_LRU : KV_EVICT_ADAPTIVELY,
                               .count = PICK(1, 2, 8, MOST_SLOTS)};
-        assert_ok(kv_lookup_create(world.count, world.eviction, &world.index));
+        assert_ok(kv_index_create(world.count, world.eviction, &world.index));
         for (unsigned call = 0; call < CALLS; call++) {
             uint32_t slot = random_below(world.count);
             if (world.slots[slot].state == EMPTY)
@@ -139,7 +139,7 @@ static void random_calls_agree_with_an_array(void **state)
             check_slot(&world, slot);
             check_slot(&world, random_below(world.count));
         }
-        kv_lookup_destroy(world.index);
+        kv_index_destroy(world.index);
     }
 }
 

@@ -1,0 +1,53 @@
+#include "prefix/eviction_ghosts.h"
+
+#include "base/numbers.h"
+
+#include <stdlib.h>
+
+/* A key has one set of places, which is as large as a cache line. */
+enum { SET = 4, GHOSTS_FOR_A_SLOT = 8, FEWEST_GHOSTS = 1 << 15, MOST_GHOSTS = 1 << 30 };
+
+bool kv_ghosts_init(struct kv_ghosts *ghosts, uint32_t slots)
+{
+    ghosts->count = (uint32_t)kv_min(kv_max((uint64_t)slots * GHOSTS_FOR_A_SLOT, FEWEST_GHOSTS), MOST_GHOSTS);
+    ghosts->all = calloc(ghosts->count, sizeof *ghosts->all);
+    return ghosts->all;
+}
+
+void kv_ghosts_free(struct kv_ghosts *ghosts)
+{
+    free(ghosts->all);
+}
+
+static struct kv_ghost *set_of(const struct kv_ghosts *ghosts, uint64_t word)
+{
+    return &ghosts->all[((word >> 32) * (ghosts->count / SET) >> 32) * SET];
+}
+
+static uint32_t staleness(const struct kv_ghost *ghost, uint32_t now)
+{
+    return ghost->history.uses ? now - ghost->history.since : UINT32_MAX;
+}
+
+void kv_ghosts_keep(struct kv_ghosts *ghosts, uint64_t word, struct kv_block_history history, uint32_t now)
+{
+    struct kv_ghost *set = set_of(ghosts, word);
+    struct kv_ghost *stalest = set;
+    for (unsigned i = 1; i < SET; i++)
+        if (staleness(&set[i], now) > staleness(stalest, now))
+            stalest = &set[i];
+    *stalest = (struct kv_ghost){(uint32_t)word, history};
+}
+
+struct kv_block_history kv_ghosts_take(struct kv_ghosts *ghosts, uint64_t word)
+{
+    struct kv_ghost *set = set_of(ghosts, word);
+    for (unsigned i = 0; i < SET; i++) {
+        struct kv_block_history history = set[i].history;
+        if (set[i].tag == (uint32_t)word && history.uses) {
+            set[i] = (struct kv_ghost){0};
+            return history;
+        }
+    }
+    return (struct kv_block_history){0};
+}
