@@ -14,7 +14,7 @@ struct expected_slot {
 };
 
 struct world {
-    struct kv_lookup *index;
+    struct kv_index *index;
     enum kv_eviction eviction;
     uint32_t count;
     uint64_t now;
