@@ -14,10 +14,9 @@
 enum {
     SAMPLED_LEAVES = 64,
     FIRST_LESSON = 64,
-    LEAST_BETWEEN_LESSONS = 1024,
-    LESSONS_IN_ALL_SLOTS = 8,
+    LEAST_BETWEEN_LESSONS = 2048,
+    LESSONS_IN_ALL_SLOTS = 4,
     SURVEYS_IN_ALL_SLOTS = 8192,
-    SURVEYED = 2,
 };
 
 /* What the latest sequence to use a block says of it. */
@@ -103,22 +102,23 @@ static uint32_t age_of(const struct evictor *evictor, uint32_t since)
     return (uint32_t)evictor->now - since;
 }
 
+static void count_wait(struct evictor *evictor, const struct kv_block_history *history, float time)
+{
+    if (history->waits)
+        kv_odds_count_wait(evictor->odds, history->class, age_of(evictor, history->since),
+                           history->weight * time);
+}
+
 /* Hits become rates only beside the time that blocks spend waiting. That is estimated from random blocks,
- * ghosts included, so that what is learned does not depend on what was evicted. */
+ * and from ghosts too, so that what is learned does not depend on what was evicted. */
 static void survey(struct evictor *evictor)
 {
+    const struct kv_ghosts *ghosts = &evictor->ghosts;
     uint32_t interval = evictor->slots / SURVEYS_IN_ALL_SLOTS + 1;
-    uint32_t places = (uint32_t)kv_min((uint64_t)evictor->slots + evictor->ghosts.count, UINT32_MAX);
-    float time = (float)interval * (float)places / SURVEYED;
-    for (unsigned i = 0; i < SURVEYED; i++) {
-        uint32_t place = draw_below(evictor, places);
-        const struct kv_block_history *history = place < evictor->slots
-                                                     ? &evictor->blocks[place].history
-                                                     : &evictor->ghosts.all[place - evictor->slots].history;
-        if (history->waits)
-            kv_odds_count_wait(evictor->odds, history->class, age_of(evictor, history->since),
-                               history->weight * time);
-    }
+    count_wait(evictor, &evictor->blocks[draw_below(evictor, evictor->slots)].history,
+               (float)interval * (float)evictor->slots);
+    count_wait(evictor, &ghosts->all[draw_below(evictor, ghosts->count)].history,
+               (float)interval * (float)ghosts->count);
     evictor->next_survey = evictor->now + interval;
 }
 

@@ -5,11 +5,15 @@
 #include <stdlib.h>
 
 /* A key has one set of places, which is as large as a cache line. */
-enum { SET = 4, GHOSTS_FOR_A_SLOT = 8, FEWEST_GHOSTS = 1 << 15, MOST_GHOSTS = 1 << 30 };
+enum { SET = 4 };
+
+/* A small cache gains from a history that is longer for its size. */
+enum { FEWEST_FOR_A_SLOT = 8, MOST_FOR_A_SLOT = 32, CHEAP_COUNT = 1 << 15, HIGHEST_COUNT = 1 << 30 };
 
 bool kv_ghosts_init(struct kv_ghosts *ghosts, uint32_t slots)
 {
-    ghosts->count = (uint32_t)kv_min(kv_max((uint64_t)slots * GHOSTS_FOR_A_SLOT, FEWEST_GHOSTS), MOST_GHOSTS);
+    uint64_t count = kv_min(CHEAP_COUNT, kv_max(slots, 1) * MOST_FOR_A_SLOT);
+    ghosts->count = (uint32_t)kv_min(kv_max(count, (uint64_t)slots * FEWEST_FOR_A_SLOT), HIGHEST_COUNT);
     ghosts->all = calloc(ghosts->count, sizeof *ghosts->all);
     return ghosts->all;
 }

@@ -14,7 +14,11 @@ enum { STEPS_IN_ALL_SLOTS = 64, SPANS = 32 };
 
 /* An estimate is corrected as if this many hits had already borne it out. */
 #define TRUSTED_HITS 4.0F
-#define FADING 0.99F
+/* How much the evidence of one span counts in the next. */
+#define EVERYWHERE 1.0F
+#define NEARBY 0.7F
+#define CLOSE_BY 0.5F
+#define FADING 0.98F
 #define NEGLIGIBLE 1e-6F
 /* At this many hits in a span, next to no block outlasts it. The limit keeps all sums finite. */
 #define HIGHEST_RATE 32.0F
@@ -230,15 +234,16 @@ static void fade(float counts[SPANS])
 }
 
 /* Most classes see too few hits to stand alone. So the guess is corrected from coarse to fine: for all
- * classes, then for those that share a trait, then for each. A spread of 1 moves all ages alike. */
+ * classes, then for those that share a trait, then for each. */
 void kv_odds_learn(struct kv_odds *odds)
 {
     static const struct {
         enum grouping grouping;
         float spread;
     } stages[] = {
-        {ALL_TOGETHER, 1},    {ALL_TOGETHER, 0.5F}, {BY_RANK, 1},    {BY_TAIL, 1},   {BY_GAP, 1},
-        {ALL_TOGETHER, 0.5F}, {BY_RANK, 0.7F},      {BY_TAIL, 0.7F}, {BY_GAP, 0.7F},
+        {ALL_TOGETHER, EVERYWHERE}, {ALL_TOGETHER, CLOSE_BY}, {BY_RANK, EVERYWHERE},
+        {BY_TAIL, EVERYWHERE},      {BY_GAP, EVERYWHERE},     {ALL_TOGETHER, CLOSE_BY},
+        {BY_RANK, NEARBY},          {BY_TAIL, NEARBY},        {BY_GAP, NEARBY},
     };
 
     for (unsigned i = 0; i < odds->seen_count; i++)
@@ -250,7 +255,7 @@ void kv_odds_learn(struct kv_odds *odds)
         struct class *class = &odds->classes[odds->seen[i]];
         struct evidence own = {0};
         gather(&own, class);
-        weigh(&own, 0.7F);
+        weigh(&own, NEARBY);
         correct(class, &own);
         work_out_worths(class);
         fade(class->hits);

@@ -30,7 +30,7 @@ void kv_odds_count_hit(struct kv_odds *odds, uint16_t class, uint32_t age, float
 /* Blocks of about this age have spent this much time, in all, waiting for a use. */
 void kv_odds_count_wait(struct kv_odds *odds, uint16_t class, uint32_t age, float time);
 
-/* Turns the counts into new worths, and lets the counts fade by a hundredth. */
+/* Turns the counts into new worths, and lets the counts fade by a fiftieth. */
 void kv_odds_learn(struct kv_odds *odds);
 
 /* In proportion to the hits that a block will bring for each unit of time that it takes up a slot, if it is

@@ -2,6 +2,7 @@
 #include "prefix/index.h"
 
 #include "c/support.h"
+#include "prefix/index_table.h"
 
 enum { MOST_SLOTS = 40, NAMES = 120, CALLS = 20000 };
 
@@ -143,10 +144,39 @@ static void random_calls_agree_with_an_array(void **state)
     }
 }
 
+/* Whoever could read one table's hash function would still not know another's. */
+static void keys_that_share_a_bucket_do_not_in_another_table(void **state)
+{
+    (void)state;
+    enum { ENTRIES = 256 };
+    struct kv_index_table known;
+    struct kv_index_table other;
+    assert_ok(kv_index_table_init(&known, ENTRIES));
+    assert_ok(kv_index_table_init(&other, ENTRIES));
+
+    seed_case(0);
+    uint64_t word = 0;
+    for (uint32_t entry = 0; entry < ENTRIES; entry++) {
+        do
+            word = random_bits();
+        while (kv_index_table_bucket(&known, word) != known.buckets);
+        kv_index_table_add(&other, entry, word);
+    }
+
+    unsigned chain = 0;
+    for (uint32_t at = kv_index_table_first(&other, word); at != KV_NO_BLOCK;
+         at = kv_index_table_next(&other, at))
+        chain++;
+    assert_in_range(chain, 1, ENTRIES / 4);
+    kv_index_table_free(&known);
+    kv_index_table_free(&other);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(random_calls_agree_with_an_array),
+        cmocka_unit_test(keys_that_share_a_bucket_do_not_in_another_table),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
