@@ -102,6 +102,13 @@ bin_kv_bench_SOURCES = \
 	bin/bench/pool.c \
 	bin/bench/ranks.c \
 	bin/bench/ranks.h \
+	bin/bench/replay.c \
+	bin/bench/replay.h \
+	bin/bench/replay_optimum.c \
+	bin/bench/replay_plot.c \
+	bin/bench/replay_pool.c \
+	bin/bench/replay_trace.c \
+	bin/bench/replay_trace.h \
 	bin/bench/soak.c \
 	bin/bench/transfer.c
 

@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #define MOST_LORA_TOKENS 65536
+#define MOONCAKE_BLOCK 512
 
 static char runtime_folder[] = "/tmp/kv-bench-XXXXXX";
 static struct bench_settings settings = {.device = "cpu",
@@ -17,6 +18,7 @@ static struct bench_settings settings = {.device = "cpu",
                                          .concurrency = 64,
                                          .adapters = 2000,
                                          .folder = runtime_folder};
+static struct replay_settings replay;
 static pid_t folder_owner;
 
 static const struct flag flags[] = {
@@ -32,6 +34,11 @@ static const struct flag flags[] = {
     {"adapters", "N", "lora: how many are churned (2000)", parse_positive, &settings.adapters, 0},
     {"seed", "S", "decides the soak's lengths and cancels, and the churn (0)", parse_number, &settings.seed,
      0},
+    {"blocks", "N[,N...]", "replay: the sizes of the cache (a sweep)", parse_numbers, &replay.blocks, 0},
+    {"policy", "P", "replay: evict by adaptive or lru (adaptive)", parse_text, &replay.policy, 0},
+    {"trace-block", "N", "replay: the tokens that a hash id stands for (512)", parse_positive,
+     &replay.block_tokens, 0},
+    {"plot", "FILE", "replay: also draw the hit rates, as SVG", parse_text, &replay.plot, 0},
     {0},
 };
 
@@ -43,8 +50,10 @@ static const struct tool tool = {
     "       kv-bench pool\n"
     "       kv-bench attention [--tokens N] [--order O] [--block N] [--device D] [--case LIST]\n"
     "       kv-bench lora [--model M] [--layers N] [--tokens N] [--adapters N] [--device D] [--case LIST]\n"
+    "       kv-bench replay TRACE [LAYOUT] [--blocks N[,N...] | --size BYTES] [--policy P] [--plot FILE]\n"
     "Measure transfers beside their baselines, checking every value; run many at once, with cancels;\n"
-    "measure the bookkeeping of a decode step and a fork; or measure attention or LoRA adapters.\n"
+    "measure the bookkeeping of a decode step and a fork; measure attention or LoRA adapters; or show\n"
+    "the hit rate that a trace of requests gets from prefix caches of several sizes.\n"
     "LAYOUT is the source (--model llama-3.1-8b --tp 4, 8192 tokens). The cases are small, small-first and\n"
     "layer-wise; on the host shm-reshard, shm-reshard-vs-ucx, shm-reorder, shm-convert, ucx-tcp and "
     "footprint;\n"
@@ -152,9 +161,29 @@ static int run_lora(void)
     return bench_exit_code();
 }
 
+static int run_replay(struct operands operands)
+{
+    kv_capacity sizes = {sizeof sizes, .tokens = capacity.tokens, .bytes = capacity.bytes};
+    if (operands.count != 2)
+        usage_error("replay takes one trace, or - for standard input");
+    if (settings.cases || settings.to_file || settings.to_device || settings.peer ||
+        strcmp(settings.device, "cpu") != 0 || memcmp(&capacity, &sizes, sizeof sizes) != 0)
+        usage_error("replay runs on the host, and takes only a layout, --blocks, --size, --tokens, --policy, "
+                    "--trace-block and --plot");
+    if ((replay.blocks.count > 0) + (capacity.bytes > 0) + (capacity.tokens > 0) > 1)
+        usage_error("give only one of --blocks, --size and --tokens");
+    if (!replay.block_tokens)
+        replay.block_tokens = MOONCAKE_BLOCK;
+    return bench_replay(&replay, operands.values[1]);
+}
+
 int main(int argc, char **argv)
 {
     struct operands operands = parse_command_line(&tool, argc, argv);
+    if (operands.count > 0 && strcmp(operands.values[0], "replay") == 0)
+        return run_replay(operands);
+    if (replay.blocks.count || replay.policy || replay.plot || replay.block_tokens)
+        usage_error("--blocks, --policy, --trace-block and --plot are for replay");
     if (operands.count == 1 && strcmp(operands.values[0], "pool") == 0)
         return run_pool();
     if (operands.count == 1 && strcmp(operands.values[0], "attention") == 0)
@@ -163,7 +192,7 @@ int main(int argc, char **argv)
         return run_lora();
     bool soaks = operands.count == 1 && strcmp(operands.values[0], "soak") == 0;
     if (!soaks && (operands.count != 1 || strcmp(operands.values[0], "transfer") != 0))
-        usage_error("name the benchmark to run: transfer, soak, pool, attention or lora");
+        usage_error("name the benchmark to run: transfer, soak, pool, attention, lora or replay");
     if (settings.peer &&
         (soaks || settings.cases || settings.to_file || layout_flags_given() || !strchr(settings.peer, ':')))
         usage_error(

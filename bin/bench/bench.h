@@ -54,6 +54,16 @@ struct bench_settings {
     const char *folder; /* that is removed at the end */
 };
 
+struct replay_settings {
+    kv_numbers blocks;
+    const char *policy; /* NULL for the default */
+    const char *plot;
+    uint32_t block_tokens;
+};
+
+/* Returns an exit code. */
+int bench_replay(const struct replay_settings *settings, const char *path);
+
 void bench_attention(const struct bench_settings *settings);
 void bench_lora(const struct bench_settings *settings);
 void bench_transfer(const struct bench_settings *settings);

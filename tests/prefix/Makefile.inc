@@ -1,6 +1,7 @@
 # The tests of the index and of eviction.
 
 host_programs += tests/prefix/eviction tests/prefix/index
+host_scripts += replay
 
 if HAVE_CMOCKA
 tests_prefix_eviction_CPPFLAGS = $(TEST_CPPFLAGS)
