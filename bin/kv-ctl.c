@@ -11,9 +11,19 @@ static uint64_t tokens = UNSET;
 static uint64_t at = KV_ALL_TOKENS;
 static uint64_t size = UNSET;
 static uint64_t seed;
+static bool with_ids;
 
 /* In the order of the flags. */
-enum { TOKENS = 1, SEED = 2, ENCODER_TOKENS = 4, DP_RANK = 8, AT = 16, SIZE = 32, SINKS = 64 };
+enum {
+    TOKENS = 1,
+    SEED = 2,
+    ENCODER_TOKENS = 4,
+    DP_RANK = 8,
+    AT = 16,
+    SIZE = 32,
+    SINKS = 64,
+    TOKEN_IDS = 128
+};
 
 static const struct flag flags[] = {
     {"tokens", "N", "fill: the sequence's length", parse_number, &tokens, 0},
@@ -25,6 +35,8 @@ static const struct flag flags[] = {
     {"size", "N", "window: the tokens to retain, sinks included; 0 stops the sliding", parse_number, &size,
      0},
     {"sinks", "N", "window: how many of those are the first ones (0)", parse_number, &sequence.sinks, 0},
+    {"token-ids", NULL, "fill: with token ids, so that fills of one seed share a prefix", parse_bool,
+     &with_ids, 0},
     {0},
 };
 
@@ -35,15 +47,39 @@ static const struct tool tool = {
     "       kv-ctl POOL fork PARENT CHILD [--at N]       share a sequence's start with a new one\n"
     "       kv-ctl POOL pop SEQ N                        drop its last N tokens\n"
     "       kv-ctl POOL window SEQ --size N [--sinks N]  keep only its first and its newest tokens\n"
+    "       kv-ctl POOL pause SEQ                        move it to the host tier\n"
+    "       kv-ctl POOL resume SEQ                       move it back\n"
     "       kv-ctl POOL rm SEQ...                        remove all of these sequences, or none\n"
     "       kv-ctl POOL cancel SEQ                       end its offers and transfers\n"
+    "       kv-ctl POOL forget                           empty the prefix cache\n"
     "       kv-ctl POOL clear                            remove and cancel everything\n"
     "       kv-ctl POOL stop                             stop the pool, and wait until it has gone\n",
     {flags, client_flags},
 };
 
+/* They count up from 0, and an extra key stands for the seed. */
+static int fill_with_ids(kv_client *client, const char *id)
+{
+    if (tokens > INT32_MAX)
+        usage_error("--token-ids is for up to %d tokens", INT32_MAX);
+    kv_extra_key key = {0};
+    int32_t *ids = allocate(tokens + 1, sizeof *ids);
+    for (int32_t token = 0; token < (int32_t)tokens; token++)
+        ids[token] = token;
+    memcpy(key.digest, &seed, sizeof seed);
+    kv_token_ids given = {sizeof given, ids, tokens, &key, tokens > 0};
+    kv_seq_options options = sequence;
+    options.token_ids = &given;
+    kv_descriptor *result;
+    int code = print_result(kv_client_fill(client, id, tokens, seed, &options, &result), &result);
+    free(ids);
+    return code;
+}
+
 static int fill(kv_client *client, struct operands ids)
 {
+    if (with_ids)
+        return fill_with_ids(client, ids.values[0]);
     kv_descriptor *result;
     return print_result(
         kv_client_fill(client, ids.values[0], tokens == UNSET ? 0 : tokens, seed, &sequence, &result),
@@ -66,6 +102,24 @@ static int set_window(kv_client *client, struct operands ids)
 {
     kv_descriptor *result;
     return print_result(kv_client_set_window(client, ids.values[0], size, sequence.sinks, &result), &result);
+}
+
+static int pause_sequence(kv_client *client, struct operands ids)
+{
+    kv_descriptor *result;
+    return print_result(kv_client_pause(client, ids.values[0], &result), &result);
+}
+
+static int resume(kv_client *client, struct operands ids)
+{
+    kv_descriptor *result;
+    return print_result(kv_client_resume(client, ids.values[0], &result), &result);
+}
+
+static int forget(kv_client *client, struct operands ids)
+{
+    (void)ids;
+    return report(kv_client_forget_prefixes(client));
 }
 
 static int remove_all(kv_client *client, struct operands ids)
@@ -100,12 +154,15 @@ static const struct verb {
     int (*run)(kv_client *client, struct operands ids);
 } verbs[] = {
     {"add", "a sequence", 1, 1, 0, DP_RANK, fill},
-    {"fill", "a sequence", 1, 1, TOKENS, SEED | ENCODER_TOKENS | DP_RANK, fill},
+    {"fill", "a sequence", 1, 1, TOKENS, SEED | ENCODER_TOKENS | DP_RANK | TOKEN_IDS, fill},
     {"fork", "a parent and a child", 2, 2, 0, AT, fork_sequence},
     {"pop", "a sequence and a number of tokens", 2, 2, 0, 0, pop},
     {"window", "a sequence", 1, 1, SIZE, SINKS, set_window},
+    {"pause", "a sequence", 1, 1, 0, 0, pause_sequence},
+    {"resume", "a sequence", 1, 1, 0, 0, resume},
     {"rm", "a sequence", 1, SIZE_MAX, 0, 0, remove_all},
     {"cancel", "a sequence", 1, 1, 0, 0, cancel},
+    {"forget", "", 0, 0, 0, 0, forget},
     {"clear", "", 0, 0, 0, 0, clear},
     {"stop", "", 0, 0, 0, 0, stop},
 };
@@ -113,7 +170,7 @@ static const struct verb {
 static void check_flags(const struct verb *verb)
 {
     const bool given[] = {tokens != UNSET,     seed,          sequence.encoder_tokens, sequence.dp_rank.count,
-                          at != KV_ALL_TOKENS, size != UNSET, sequence.sinks};
+                          at != KV_ALL_TOKENS, size != UNSET, sequence.sinks,          with_ids};
     for (unsigned i = 0; i < sizeof given / sizeof *given; i++) {
         if (!given[i] && verb->needs >> i & 1)
             usage_error("%s needs --%s", verb->name, flags[i].name);
@@ -127,7 +184,9 @@ static const struct verb *find_verb(const char *name)
     for (size_t i = 0; i < sizeof verbs / sizeof *verbs; i++)
         if (strcmp(name, verbs[i].name) == 0)
             return &verbs[i];
-    usage_error("'%s' is none of the verbs add, fill, fork, pop, window, rm, cancel, clear and stop", name);
+    usage_error("'%s' is none of the verbs add, fill, fork, pop, window, pause, resume, rm, cancel, forget, "
+                "clear and stop",
+                name);
 }
 
 int main(int argc, char **argv)

@@ -12,6 +12,7 @@ static const char *input;
 static const char *salt;
 static bool lossy;
 static bool verify;
+static bool no_reuse;
 static bool move;
 
 static void parse_requirement(const char *name, const char *text, void *target)
@@ -28,6 +29,7 @@ static const struct flag flags[] = {
     {"require", "rdma", "fail unless RDMA carries the data", parse_requirement, &receive.flags, 0},
     {"lossy", NULL, "allow a narrower dtype", parse_bool, &lossy, 0},
     {"verify", NULL, "compare the pages of both ends, and print the digest", parse_bool, &verify, 0},
+    {"no-reuse", NULL, "pull even the blocks that the pool has cached", parse_bool, &no_reuse, 0},
     {"dp-rank", "N", "the attention DP group to store it in", parse_numbers, &receive.dp_rank, 0},
     {"from", "POOL", "take the sequences from this pool, without kv-send", parse_text, &from, 0},
     {"move", NULL, "with --from, remove each source afterwards", parse_bool, &move, 0},
@@ -121,7 +123,7 @@ int main(int argc, char **argv)
 {
     struct operands operands = parse_command_line(&tool, argc, argv);
     check_usage(operands);
-    receive.flags |= (lossy ? KV_ALLOW_LOSSY : 0) | (verify ? KV_VERIFY : 0);
+    receive.flags |= (lossy ? KV_ALLOW_LOSSY : 0) | (verify ? KV_VERIFY : 0) | (no_reuse ? KV_NO_REUSE : 0);
 
     show_progress_on_a_terminal();
     kv_client *client = open_pool(operands.values[0]);

@@ -25,6 +25,7 @@ static const struct flag flags[] = {
     {"threads", "N", "copying threads in each rank (the cores, shared out)", parse_positive, POOL(threads)},
     {"multiprocessors", "N", "of each GPU, that transfers may occupy (all)", parse_tokens,
      POOL(multiprocessors)},
+    {"eviction", "P", "of cached blocks: adaptive or lru (adaptive)", parse_text, POOL(eviction)},
     {"listen", "HOST:PORT", "also answer on TCP, with TLS; port 0 picks a free one", parse_text,
      SERVER(listen)},
     {"advertise", "HOST[:PORT]", "by which others reach that, from outside a container", parse_text,

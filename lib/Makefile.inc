@@ -18,6 +18,7 @@ kvinclude_HEADERS = \
 	lib/include/kv/layout.h \
 	lib/include/kv/plan.h \
 	lib/include/kv/pool.h \
+	lib/include/kv/prefix.h \
 	lib/include/kv/report.h \
 	lib/include/kv/sequence.h \
 	lib/include/kv/server.h \
@@ -136,17 +137,26 @@ libkv_internal_la_SOURCES = \
 	lib/pool/arrays.c \
 	lib/pool/arrays.h \
 	lib/pool/changes.c \
+	lib/pool/claiming.c \
 	lib/pool/engine.c \
 	lib/pool/extend.c \
+	lib/pool/furnish.c \
+	lib/pool/furnish.h \
+	lib/pool/host_tier.c \
+	lib/pool/host_tier.h \
+	lib/pool/indexing.c \
 	lib/pool/layers.c \
 	lib/pool/listing.c \
+	lib/pool/mover.c \
 	lib/pool/opening.c \
 	lib/pool/pages.c \
 	lib/pool/pages.h \
+	lib/pool/pause.c \
 	lib/pool/pool.c \
 	lib/pool/pool.h \
 	lib/pool/progress.c \
 	lib/pool/progress.h \
+	lib/pool/reuse.h \
 	lib/pool/rewrite.c \
 	lib/pool/rewrite.h \
 	lib/pool/sequence.c \
@@ -169,6 +179,7 @@ libkv_internal_la_SOURCES = \
 	lib/service/client_open.c \
 	lib/service/client_receive.c \
 	lib/service/addresses.c \
+	lib/service/claim_together.c \
 	lib/service/collectives.c \
 	lib/service/collectives.h \
 	lib/service/connection.c \

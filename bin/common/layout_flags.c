@@ -61,7 +61,8 @@ const struct flag layout_flags[] = {
     {"state-dtype", "T", "of recurrent states: f32, f16 or bf16 (as the model keeps them)", parse_wide_dtype,
      INTO(state_dtype)},
     {"order", "O", "a permutation of blkhn; trtllm, tvm, sglang, vllm, vllm-hnd", parse_text, INTO(order)},
-    {"block-reuse", NULL, "set block_reuse in the descriptor", parse_switch, INTO(block_reuse)},
+    {"block-reuse", NULL, "share and keep the blocks of prefixes that have the same token ids", parse_switch,
+     INTO(block_reuse)},
     {0},
 };
 
@@ -78,6 +79,9 @@ const struct flag capacity_flags[] = {
      &capacity.history, 0},
     {"encoder-tokens", "N", "room in cross-attention layers (as --tokens)", parse_tokens,
      &capacity.encoder_tokens, 0},
+    {"host-tokens", "N", "a second tier in pinned host memory, for this many tokens", parse_tokens,
+     &capacity.host_tokens, 0},
+    {"host-size", "BYTES", "or of this size, over all ranks", parse_bytes, &capacity.host_bytes, 0},
     {"staging", "BYTES", "each rank's buffers for transfers (32MiB; 128MiB with a GPU)", parse_bytes,
      &capacity.staging_bytes, 0},
     {"staging-tokens", "N", "or enough for this many tokens in each direction", parse_tokens,

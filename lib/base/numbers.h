@@ -5,6 +5,13 @@
 
 #include <stdint.h>
 
+#define KV_SWAP(a, b) \
+    do { \
+        __typeof__(a) held_ = (a); \
+        (a) = (b); \
+        (b) = held_; \
+    } while (0)
+
 #define KV_COUNT(array) (sizeof(array) / sizeof(array)[0])
 #define KV_KIB ((uint64_t)1 << 10)
 #define KV_MIB ((uint64_t)1 << 20)

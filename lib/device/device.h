@@ -112,6 +112,7 @@ struct kv_device_ops {
      * one that has been passed and is to be used again. */
     kv_status (*raise_fence)(struct kv_device *device, void *stream, struct kv_fence **fence);
     kv_status (*test_fence)(struct kv_device *device, struct kv_fence *fence, bool *passed);
+    kv_status (*follow_fence)(struct kv_device *device, void *stream, struct kv_fence *fence);
     void (*drop_fence)(struct kv_device *device, struct kv_fence *fence);
 };
 

@@ -6,6 +6,7 @@
 #include "layout/layout_json.h"
 
 #include <inttypes.h>
+#include <math.h>
 
 #define MOST_STAGING_UNITS (1U << 20)
 #define DEFAULT_SEQUENCES 8
@@ -212,6 +213,39 @@ kv_status kv_capacity_room(const kv_layout *layout, const kv_capacity *capacity,
     return check_room(layout, room, pages);
 }
 
+static uint64_t scaled(uint64_t count, double factor)
+{
+    return (uint64_t)ceil(fmin((double)count * factor, KV_MAX_TOKENS));
+}
+
+/* Windows, states and the encoder get the share that they have in the pool. */
+kv_status kv_capacity_host_room(const kv_layout *layout, const kv_capacity *capacity, struct kv_room *room)
+{
+    kv_capacity given;
+    struct kv_room pool;
+    KV_READ_OPTIONS(given, capacity);
+    *room = (struct kv_room){0};
+    if (given.host_tokens && given.host_bytes)
+        return kv_fail(KV_INVALID, "give only one of --host-tokens and --host-size");
+    if (!given.host_tokens && !given.host_bytes)
+        return KV_OK;
+    KV_TRY(kv_capacity_room(layout, capacity, &pool));
+
+    double factor = given.host_tokens ? (double)given.host_tokens / (double)pool.tokens
+                                      : (double)given.host_bytes / (double)kv_room_bytes(layout, &pool);
+    uint64_t sequences = pool.states ? pool.states / (given.history + 2) : given.sequences;
+    kv_capacity host = {sizeof host,
+                        given.host_tokens,
+                        given.host_bytes,
+                        .encoder_tokens = scaled(given.encoder_tokens, factor),
+                        .sequences =
+                            sequences ? kv_max(1, (uint64_t)fmin((double)sequences * factor, INT32_MAX)) : 0,
+                        .step_tokens = given.step_tokens,
+                        .history = given.history};
+    KV_TRY_IN(kv_capacity_room(layout, &host, room), "the host tier");
+    return KV_OK;
+}
+
 static uint64_t bytes_of_tokens(const kv_layout *layout, uint32_t rank, uint64_t tokens)
 {
     struct kv_holding holding = holding_of_rank(layout, rank);
@@ -328,6 +362,9 @@ static kv_status add_capacity(json_t **sizes, const kv_layout *layout, const kv_
     *sizes = kv_json_with_nonzero(*sizes, "states", room.states);
     *sizes = kv_json_with(*sizes, "rank_bytes", per_rank(layout, &room));
     *sizes = kv_json_with_count(*sizes, "sequence_bytes", footprint_of(&extent, layout).bytes);
+    KV_TRY(kv_capacity_host_room(layout, capacity, &room));
+    *sizes = kv_json_with_nonzero(*sizes, "host_tokens", room.tokens);
+    *sizes = kv_json_with_nonzero(*sizes, "host_bytes", kv_room_bytes(layout, &room));
     return add_staging(sizes, layout, capacity);
 }
 

@@ -35,6 +35,9 @@ struct kv_room {
 
 kv_status kv_capacity_room(const kv_layout *layout, const kv_capacity *capacity, struct kv_room *room);
 
+/* Of the host tier; all zeros if there is none. */
+kv_status kv_capacity_host_room(const kv_layout *layout, const kv_capacity *capacity, struct kv_room *room);
+
 /* For each direction. Leaves *units alone if the capacity has no budget for staging. */
 kv_status kv_capacity_staging(const kv_layout *layout, const kv_capacity *capacity, uint32_t rank,
                               uint32_t *units);

@@ -44,6 +44,12 @@ static inline uint32_t kv_blocks_index(struct kv_blocks blocks, uint32_t block)
     return block < blocks.sinks ? block : block - blocks.first + blocks.sinks;
 }
 
+/* The block that the table lists there. */
+static inline uint32_t kv_blocks_at(struct kv_blocks blocks, uint32_t index)
+{
+    return index < blocks.sinks ? index : index - blocks.sinks + blocks.first;
+}
+
 /* How many tokens, encoder tokens or rows the layer has had. */
 static inline uint64_t kv_extent_end(const struct kv_extent *extent, const struct kv_layer *layer)
 {

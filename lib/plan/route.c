@@ -40,8 +40,11 @@ struct kv_range kv_route_heads(const struct kv_route *route, uint32_t layer)
 struct kv_runs kv_route_tokens(const struct kv_route *route, uint32_t group)
 {
     struct kv_runs runs = kv_extent_retained(route->extent, route->model, group);
+    struct kv_range wanted = route->scope.tokens;
+    if (route->scope.reused_tokens && kv_layer_is_self_attention(kv_group_layer(route->model, group)))
+        wanted = kv_range_intersect(wanted, (struct kv_range){route->scope.reused_tokens, KV_MAX_TOKENS});
     for (int run = 0; run < KV_RUNS; run++)
-        runs.of[run] = kv_range_intersect(runs.of[run], route->scope.tokens);
+        runs.of[run] = kv_range_intersect(runs.of[run], wanted);
     return runs;
 }
 

@@ -11,9 +11,10 @@ struct kv_scope {
     struct kv_range layers;
     struct kv_range tokens;
     unsigned roles;
+    uint32_t reused_tokens; /* the first ones, which self-attention layers leave out */
 };
 
-#define KV_WHOLE_SCOPE ((struct kv_scope){{0, KV_MAX_LAYERS}, {0, KV_MAX_TOKENS}, KV_ALL_ROLES})
+#define KV_WHOLE_SCOPE ((struct kv_scope){{0, KV_MAX_LAYERS}, {0, KV_MAX_TOKENS}, KV_ALL_ROLES, 0})
 
 /* Both shares belong to the attention DP groups that hold the sequence. */
 struct kv_route {

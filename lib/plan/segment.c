@@ -105,7 +105,7 @@ void kv_slab_init(struct kv_slab *slab, const struct kv_segment *segment, void *
     const struct kv_route *route = segment->route;
     slab->planes = kv_segment_planes(segment, buffer);
     slab->scope =
-        (struct kv_scope){{segment->layer, segment->layer + 1}, segment->tokens, route->scope.roles};
+        (struct kv_scope){{segment->layer, segment->layer + 1}, segment->tokens, route->scope.roles, 0};
     slab->view = (struct kv_view){.share = route->to, .planes = &slab->planes};
     slab->view.share.layers = slab->scope.layers;
     slab->view.tables[route->model->group_of[segment->layer]].skipped_slots = kv_deal_slot(

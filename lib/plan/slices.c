@@ -28,7 +28,8 @@ bool kv_route_next_slice(const struct kv_route *route, uint64_t bytes, struct kv
     if (!kv_range_length(rest))
         return false;
 
-    *slice = (struct kv_scope){{rest.first, rest.first + 1}, route->scope.tokens, route->scope.roles};
+    *slice = route->scope;
+    slice->layers = (struct kv_range){rest.first, rest.first + 1};
     uint64_t taken = bytes_in_layers(*route, slice->layers);
     if (taken > bytes)
         take_tokens(route, bytes, 0, slice);

@@ -62,7 +62,7 @@ kv_status kv_arrays_copy(kv_pool *pool, const struct kv_sequence *sequence, cons
     struct kv_route route = kv_sequence_route(pool, sequence);
     struct kv_view pages;
     route.scope = (struct kv_scope){
-        arrays->view.share.layers, {first_token, first_token + arrays->tokens}, KV_ALL_ROLES};
+        arrays->view.share.layers, {first_token, first_token + arrays->tokens}, KV_ALL_ROLES, 0};
     (into_pages ? &route.from : &route.to)->dtype = arrays->view.share.dtype;
     kv_sequence_view(pool, sequence, &pages);
     KV_TRY(kv_stream_await(pool, stream));

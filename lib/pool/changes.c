@@ -1,6 +1,6 @@
 /* The changes to a sequence that need neither new pages nor copies, and so cannot fail once they are checked.
  */
-#include "pool/pool.h"
+#include "pool/reuse.h"
 
 #include <inttypes.h>
 #include <kv/sequence.h>
@@ -19,6 +19,7 @@ static kv_status close_if_written(kv_pool *pool, struct kv_sequence *sequence)
                            sequence->id, kv_layer_text(&pool->layout, layer).text);
     sequence->is_open = false;
     sequence->written_at = sequence->used_until;
+    kv_sequence_index_locked(pool, sequence);
     return KV_OK;
 }
 
@@ -31,10 +32,22 @@ static kv_status refuse_in_use(const struct kv_sequence *sequence)
     return kv_fail(KV_BUSY, "'%s' is in %s", sequence->id, users[sequence->user]);
 }
 
+kv_status kv_sequence_check_resident_locked(const struct kv_sequence *sequence)
+{
+    if (sequence->move_failure)
+        return kv_fail(sequence->move_failure,
+                       "the device has failed to move '%s' between the tiers; remove it", sequence->id);
+    if (sequence->is_paused)
+        return kv_fail(KV_BUSY, "'%s' is paused; resume it first", sequence->id);
+    return sequence->moves ? kv_fail(KV_BUSY, "'%s' is still on its way from the host tier", sequence->id)
+                           : KV_OK;
+}
+
 kv_status kv_sequence_check_free_locked(kv_pool *pool, struct kv_sequence *sequence, bool may_have_tree)
 {
     if (sequence->user)
         return refuse_in_use(sequence);
+    KV_TRY(kv_sequence_check_resident_locked(sequence));
     if (sequence->tree.count && !may_have_tree)
         return kv_fail(KV_INVALID, "'%s' has a tree of %u nodes; commit it first", sequence->id,
                        sequence->tree.count);
@@ -108,7 +121,7 @@ static void roll_state_back(kv_pool *pool, struct kv_sequence *sequence, uint64_
 void kv_sequence_narrow_locked(kv_pool *pool, struct kv_sequence *sequence, const struct kv_extent *extent)
 {
     if (extent->tokens < sequence->shape.extent.tokens)
-        sequence->shape.ids = kv_ids_within(sequence->shape.ids, extent->tokens);
+        kv_sequence_drop_ids_locked(pool, sequence, extent->tokens);
     sequence->shape.extent = *extent;
     sequence->prompt_tokens = (uint32_t)kv_min(sequence->prompt_tokens, extent->tokens);
     sequence->revision++;
@@ -124,6 +137,7 @@ void kv_sequence_lengthen_locked(kv_pool *pool, struct kv_sequence *sequence, ui
     extent->tokens += tokens;
     sequence->revision++;
     sequence->tree.count = sequence->tree.settled = sequence->tree.slots = 0;
+    kv_sequence_index_locked(pool, sequence);
     if (!pool->has_windows && !extent->window && !had_tree)
         return;
     kv_extent_slide(extent, &pool->layout, pool->room.history);
@@ -157,6 +171,7 @@ static kv_status fork_locked(kv_pool *pool, struct kv_sequence *parent, const ch
     struct kv_extent extent;
     if (parent->user == KV_A_WRITE || parent->user == KV_A_RECEIVE)
         return refuse_in_use(parent);
+    KV_TRY(kv_sequence_check_resident_locked(parent));
     if (parent->is_open)
         KV_TRY(close_if_written(pool, parent));
     KV_TRY(kv_sequence_rewound_locked(

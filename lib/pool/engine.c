@@ -1,6 +1,6 @@
 /* The calls with which an engine manages its own rank's sequences, and that touch no values. */
 #include "base/options.h"
-#include "pool/pool.h"
+#include "pool/reuse.h"
 
 #include <kv/sequence.h>
 #include <string.h>
@@ -32,6 +32,8 @@ static kv_status publish_locked(struct kv_sequence *sequence, uint64_t moment)
 {
     if (sequence->published)
         return kv_fail(KV_EXISTS, "the sequence '%s' is published already", sequence->id);
+    if (sequence->moves && !sequence->is_paused)
+        return kv_sequence_check_resident_locked(sequence);
     if (sequence->is_open)
         KV_TRY_IN(kv_progress_check(sequence->arrived), "the receive into '%s' has failed", sequence->id);
     if (sequence->user == KV_A_RECEIVE)
@@ -56,6 +58,8 @@ static kv_status publish(kv_pool *pool, struct kv_sequence *sequence, void *stre
     sequence->user = marks ? KV_NO_USER : sequence->user;
     sequence->is_open = sequence->is_open && status;
     sequence->published = !status;
+    if (!sequence->user)
+        kv_sequence_index_locked(pool, sequence);
     return kv_pool_unlock(pool, status);
 }
 
@@ -103,6 +107,7 @@ kv_status kv_pool_clear(kv_pool *pool, void *stream)
         sequence->used_until = moment;
         kv_sequence_unlist_locked(pool, sequence);
     }
+    kv_pool_forget_all_locked(pool);
     return kv_pool_unlock(pool, KV_OK);
 }
 
@@ -153,7 +158,9 @@ kv_status kv_seq_get_info(kv_pool *pool, const char *id, kv_seq_info *info)
                          extent->window,
                          extent->sinks,
                          extent->encoder_tokens,
-                         sequence->tree.settled};
+                         sequence->tree.settled,
+                         sequence->shape.ids.count,
+                         sequence->is_paused};
     return kv_pool_unlock(pool, kv_options_write(info, &found, sizeof found));
 }
 
@@ -186,6 +193,8 @@ kv_status kv_seq_get_pages(kv_pool *pool, const char *id, uint32_t layer, uint32
     KV_TRY(kv_pool_find_layer(pool, layer, &layer));
     pthread_mutex_lock(&pool->lock);
     kv_status status = kv_sequence_look_up_locked(pool, id, &sequence);
+    if (!status)
+        status = kv_sequence_check_resident_locked(sequence);
     kv_pages_info found = status ? (kv_pages_info){0} : copy_table(pool, sequence, layer, pages, capacity);
     return kv_pool_unlock(pool, status ? status : kv_options_write(info, &found, sizeof found));
 }

@@ -129,7 +129,7 @@ kv_status kv_seq_get_runs(kv_pool *pool, const char *id, uint32_t layer, uint64_
     KV_TRY(kv_pool_find_layer(pool, layer, &layer));
     pthread_mutex_lock(&pool->lock);
     kv_status status = kv_sequence_look_up_locked(pool, id, &sequence);
-    if (!status)
+    if (!status && !(status = kv_sequence_check_resident_locked(sequence)))
         list_layer(&listing, pool, sequence, layer, first_token);
     *count = listing.count;
     return kv_pool_unlock(pool, status);

@@ -1,9 +1,9 @@
 /* What a pool says of its sequences as a whole. */
 #include "base/json_fields.h"
 #include "base/options.h"
-#include "pool/pool.h"
+#include "pool/host_tier.h"
 
-#include <kv/sequence.h>
+#include <kv/prefix.h>
 #include <stdlib.h>
 
 #define MOST_NAMED_SHARERS 8
@@ -28,7 +28,8 @@ static void count_holders(kv_pool *pool, uint32_t group, struct holders *holders
 {
     KV_EACH (node, &pool->listed) {
         const struct kv_page_list *list = &sequence_at(node)->lists[group];
-        for (uint32_t i = 0; is_shown(pool, sequence_at(node)) && i < kv_blocks_count(list->blocks); i++)
+        bool counts = is_shown(pool, sequence_at(node)) && !sequence_at(node)->is_paused;
+        for (uint32_t i = 0; counts && i < kv_blocks_count(list->blocks); i++)
             if (pool->pages[group].references[list->pages[i]] > 1 && holders[list->pages[i]].count++ == 0)
                 holders[list->pages[i]].oldest = sequence_at(node);
     }
@@ -91,29 +92,68 @@ json_t *kv_pool_list(kv_pool *pool)
         if (!is_shown(pool, sequence))
             continue;
         json_t *seq = kv_shape_to_json(&sequence->shape, sequence->id);
-        list = kv_json_pushed(list, holders ? with_sharing(seq, sequence, group, holders) : seq);
+        if (sequence->is_paused)
+            seq = kv_json_with(seq, "paused", json_true());
+        else if (holders)
+            seq = with_sharing(seq, sequence, group, holders);
+        list = kv_json_pushed(list, seq);
     }
     pthread_mutex_unlock(&pool->lock);
     free(holders);
     return list;
 }
 
-static void count_pages(kv_pool *pool, uint64_t *total, uint64_t *used)
+struct tally {
+    uint64_t total;
+    uint64_t used;
+    uint64_t cached;
+    uint64_t evicted;
+};
+
+static struct tally count_pages(kv_pool *pool, bool on_host)
 {
+    struct tally tally = {0};
     kv_timeline_advance(pool);
-    *total = pool->states.total;
-    *used = pool->states.total - pool->states.free_count;
-    KV_EACH_GROUP (group, pool->paged_groups) {
-        *total += pool->pages[group].total;
-        *used += pool->pages[group].total - pool->pages[group].free_count;
+    KV_EACH_SHELF (shelf, pool) {
+        const struct kv_pages *pages = kv_pool_shelf(pool, on_host, shelf);
+        uint32_t spare = kv_pages_spare(pages);
+        tally.total += pages->total;
+        tally.used += pages->total - pages->free_count - spare;
+        tally.cached += spare;
+        tally.evicted += pages->evictions;
     }
+    return tally;
+}
+
+kv_status kv_pool_get_reuse_info(kv_pool *pool, kv_reuse_info *info)
+{
+    KV_REQUIRE(pool);
+    KV_REQUIRE(info);
+    pthread_mutex_lock(&pool->lock);
+    struct tally own = count_pages(pool, false);
+    struct tally host = pool->tier ? count_pages(pool, true) : (struct tally){0};
+    kv_reuse_info found = {
+        .grain = pool->grain,
+        .cached_pages = own.cached,
+        .host_pages = host.total,
+        .host_pages_used = host.used,
+        .host_cached_pages = host.cached,
+        .sought_tokens = pool->sought_tokens,
+        .reused_tokens = pool->reused_tokens,
+        .evicted_pages = own.evicted,
+        .pages_to_host = pool->tier ? pool->tier->pages_moved[true] : 0,
+        .pages_from_host = pool->tier ? pool->tier->pages_moved[false] : 0,
+    };
+    return kv_pool_unlock(pool, kv_options_write(info, &found, sizeof found));
 }
 
 void kv_pool_get_usage(kv_pool *pool, uint64_t *pages_total, uint64_t *pages_used)
 {
     pthread_mutex_lock(&pool->lock);
-    count_pages(pool, pages_total, pages_used);
+    struct tally tally = count_pages(pool, false);
     pthread_mutex_unlock(&pool->lock);
+    *pages_total = tally.total;
+    *pages_used = tally.used;
 }
 
 kv_status kv_pool_get_info(kv_pool *pool, kv_pool_info *info)
@@ -121,8 +161,6 @@ kv_status kv_pool_get_info(kv_pool *pool, kv_pool_info *info)
     KV_REQUIRE(pool);
     KV_REQUIRE(info);
     kv_pool_info found = {0};
-    uint64_t total;
-    uint64_t used;
     pthread_mutex_lock(&pool->lock);
     KV_EACH (node, &pool->listed) {
         const struct kv_sequence *sequence = sequence_at(node);
@@ -131,8 +169,7 @@ kv_status kv_pool_get_info(kv_pool *pool, kv_pool_info *info)
         found.sequences++;
         found.tokens += sequence->shape.extent.tokens - sequence->shape.extent.evicted;
     }
-    count_pages(pool, &total, &used);
-    found.is_empty = kv_list_is_empty(&pool->listed) && used == 0;
+    found.is_empty = kv_list_is_empty(&pool->listed) && count_pages(pool, false).used == 0;
     pthread_mutex_unlock(&pool->lock);
     return kv_options_write(info, &found, sizeof found);
 }
@@ -146,7 +183,7 @@ kv_status kv_pool_get_free_pages(kv_pool *pool, uint32_t layer, uint64_t *free_p
                                        : &pool->pages[pool->layout.group_of[layer]];
     pthread_mutex_lock(&pool->lock);
     kv_timeline_advance(pool);
-    *free_pages = pages->free_count;
+    *free_pages = pages->free_count + kv_pages_spare(pages);
     pthread_mutex_unlock(&pool->lock);
     if (total)
         *total = pages->total;

@@ -4,9 +4,11 @@
 #include "base/options.h"
 #include "layout/capacity.h"
 #include "pool/arena.h"
+#include "pool/host_tier.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
+#include <string.h>
 
 static kv_status check_memory(const char *what, uint64_t bytes, const char *kind, uint64_t available)
 {
@@ -38,6 +40,14 @@ static kv_status check_states_are_known(const kv_layout *layout)
     return KV_OK;
 }
 
+static kv_status parse_eviction(const char *name, enum kv_eviction *eviction)
+{
+    *eviction = name && strcmp(name, "lru") == 0 ? KV_EVICT_LRU : KV_EVICT_ADAPTIVELY;
+    if (name && *eviction != KV_EVICT_LRU && strcmp(name, "adaptive") != 0)
+        return kv_fail(KV_INVALID, "the eviction policy is '%.40s', and must be adaptive or lru", name);
+    return KV_OK;
+}
+
 static kv_status check_options(const kv_layout *layout, const kv_pool_options *options, struct kv_room *room)
 {
     KV_TRY(check_states_are_known(layout));
@@ -47,6 +57,7 @@ static kv_status check_options(const kv_layout *layout, const kv_pool_options *o
     if (options->rank >= kv_layout_ranks(layout))
         return kv_fail(KV_INVALID, "rank is %u, but the layout has %u ranks", options->rank,
                        kv_layout_ranks(layout));
+    KV_TRY(parse_eviction(options->eviction, &(enum kv_eviction){0}));
     KV_TRY(kv_capacity_staging(layout, options->capacity, options->rank, &(uint32_t){0}));
     return kv_capacity_room(layout, options->capacity, room);
 }
@@ -60,8 +71,10 @@ kv_status kv_pool_check(const kv_layout *layout, const kv_pool_options *options)
     bool on_host;
     KV_TRY(check_options(layout, &given, &room));
     KV_TRY(kv_device_foresee(given.device, &on_host));
-    return on_host ? check_memory("the pool", kv_room_bytes(layout, &room), "host", kv_available_memory())
-                   : KV_OK;
+    uint64_t bytes = on_host ? kv_room_bytes(layout, &room) : 0;
+    KV_TRY(check_memory("the pool", bytes, "host", kv_available_memory()));
+    KV_TRY(kv_capacity_host_room(layout, given.capacity, &room));
+    return kv_host_tier_check_memory(kv_room_bytes(layout, &room), bytes);
 }
 
 static kv_status allocate_pages(kv_pool *pool)
@@ -90,6 +103,23 @@ static kv_status allocate_pages(kv_pool *pool)
                             : KV_OK;
 }
 
+static kv_status add_indexes(kv_pool *pool)
+{
+    pool->has_encoder = kv_layout_has(&pool->layout, KV_LAYER_CROSS);
+    if (!pool->layout.block_reuse)
+        return KV_OK;
+    pool->grain = (uint32_t)kv_min(kv_reuse_grain(&pool->layout), KV_MAX_TOKENS);
+    KV_EACH_SHELF (shelf, pool) {
+        if (shelf != KV_STATE_SHELF && !kv_layer_is_self_attention(kv_group_layer(&pool->layout, shelf)))
+            continue;
+        KV_TRY(kv_pages_add_index(kv_pool_shelf(pool, false, shelf), pool->eviction,
+                                  pool->tier ? &pool->tier->has_work : NULL));
+        if (pool->tier)
+            KV_TRY(kv_pages_add_index(kv_pool_shelf(pool, true, shelf), pool->eviction, NULL));
+    }
+    return KV_OK;
+}
+
 static kv_status set_up(kv_pool *pool, const kv_layout *layout, const kv_pool_options *options)
 {
     pool->memory.fd = -1;
@@ -108,7 +138,11 @@ static kv_status set_up(kv_pool *pool, const kv_layout *layout, const kv_pool_op
     KV_TRY(kv_device_open(&pool->device, &request));
     pool->staging_units = KV_DEFAULT_STAGING_UNITS * (pool->device.gpu ? 4 : 1);
     KV_TRY(kv_capacity_staging(layout, options->capacity, options->rank, &pool->staging_units));
-    return allocate_pages(pool);
+    KV_TRY(parse_eviction(options->eviction, &pool->eviction));
+    KV_TRY(allocate_pages(pool));
+    KV_TRY(kv_host_tier_create(pool, options->capacity));
+    KV_TRY(add_indexes(pool));
+    return kv_mover_start(pool);
 }
 
 kv_status kv_pool_create(const kv_layout *layout, const kv_pool_options *options, kv_pool **pool)
@@ -133,8 +167,10 @@ void kv_pool_destroy(kv_pool *pool)
 {
     if (!pool)
         return;
+    kv_mover_stop(pool);
     kv_pool_unlist_all(pool, true);
     kv_timeline_destroy(pool);
+    kv_host_tier_destroy(pool);
     kv_pages_destroy(&pool->states);
     for (uint32_t group = 0; group < KV_MAX_GROUPS; group++)
         kv_pages_destroy(&pool->pages[group]);
@@ -146,14 +182,24 @@ void kv_pool_destroy(kv_pool *pool)
     free(pool);
 }
 
+struct kv_pages *kv_pool_shelf(kv_pool *pool, bool on_host, uint32_t shelf)
+{
+    return on_host                   ? &pool->tier->shelves[shelf]
+           : shelf == KV_STATE_SHELF ? &pool->states
+                                     : &pool->pages[shelf];
+}
+
 kv_status kv_pool_check_free(const kv_pool *pool, const struct kv_pages *pages, uint64_t needed,
                              const char *id)
 {
-    if (needed <= pages->free_count)
+    if (needed <= kv_pages_available(pages))
         return KV_OK;
-    return kv_fail(KV_FULL, "the pool is full: '%s' needs %" PRIu64 " %s on rank %u, and %u of %u are free",
-                   id, needed, pages == &pool->states ? "recurrent states" : "pages", pool->rank,
-                   pages->free_count, pages->total);
+    bool on_host =
+        pool->tier && (uintptr_t)pages - (uintptr_t)pool->tier->shelves < sizeof pool->tier->shelves;
+    bool of_states = pages == (on_host ? &pool->tier->shelves[KV_STATE_SHELF] : &pool->states);
+    return kv_fail(KV_FULL, "the %s is full: '%s' needs %" PRIu64 " %s on rank %u, and %u of %u are free",
+                   on_host ? "host tier" : "pool", id, needed, of_states ? "recurrent states" : "pages",
+                   pool->rank, kv_pages_available(pages), pages->total);
 }
 
 kv_status kv_pool_find_layer(const kv_pool *pool, uint32_t name, uint32_t *layer)

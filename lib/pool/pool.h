@@ -6,6 +6,12 @@
 #include "pool/sequence.h"
 #include "pool/timeline.h"
 
+/* A shelf is the pages of one group, or after those the states, in either tier. */
+#define KV_STATE_SHELF KV_MAX_GROUPS
+#define KV_SHELVES (KV_STATE_SHELF + 1)
+
+struct kv_host_tier;
+
 struct kv_pool {
     kv_layout layout;
     uint32_t rank;
@@ -18,7 +24,10 @@ struct kv_pool {
     uint64_t paged_groups; /* a bit for each of which the rank holds a layer, but for those of states */
     bool has_states;
     bool has_windows;
+    bool has_encoder;
     uint32_t grain; /* of reuse, in tokens; 0 in a pool without it */
+    enum kv_eviction eviction;
+    struct kv_host_tier *tier; /* or NULL */
 
     pthread_mutex_t lock; /* guards what follows, and the sequences */
     struct kv_pages pages[KV_MAX_GROUPS];
@@ -27,6 +36,9 @@ struct kv_pool {
     void *by_id; /* a tsearch tree of the listed sequences */
     struct kv_list listed;
     uint64_t next_serial;
+    uint64_t next_edition;
+    uint64_t sought_tokens;
+    uint64_t reused_tokens;
 };
 
 static inline uint32_t kv_group_from(uint64_t bits, uint32_t first)
@@ -35,11 +47,22 @@ static inline uint32_t kv_group_from(uint64_t bits, uint32_t first)
     return rest ? first + (uint32_t)__builtin_ctzll(rest) : KV_MAX_GROUPS;
 }
 
-/* NOLINTBEGIN(bugprone-macro-parentheses): `group` is declared */
+/* NOLINTBEGIN(bugprone-macro-parentheses): the first name is declared */
 #define KV_EACH_GROUP(group, bits) \
     for (uint32_t group = kv_group_from(bits, 0); group < KV_MAX_GROUPS; \
          group = kv_group_from(bits, group + 1))
+
+#define KV_EACH_SHELF(shelf, pool) \
+    for (uint32_t shelf = kv_shelf_from(pool, 0); shelf < KV_SHELVES; shelf = kv_shelf_from(pool, shelf + 1))
 /* NOLINTEND(bugprone-macro-parentheses) */
+
+static inline uint32_t kv_shelf_from(const kv_pool *pool, uint32_t first)
+{
+    uint32_t shelf = kv_group_from(pool->paged_groups, first);
+    return shelf < KV_STATE_SHELF || (pool->has_states && first <= KV_STATE_SHELF) ? shelf : KV_SHELVES;
+}
+
+struct kv_pages *kv_pool_shelf(kv_pool *pool, bool on_host, uint32_t shelf);
 
 /* Gives up the lock, and passes `status` through. */
 static inline kv_status kv_pool_unlock(kv_pool *pool, kv_status status)
@@ -52,7 +75,7 @@ static inline kv_status kv_pool_unlock(kv_pool *pool, kv_status status)
 kv_status kv_pool_find_layer(const kv_pool *pool, uint32_t name, uint32_t *layer);
 kv_status kv_pool_find_state(const kv_pool *pool, uint32_t name, uint32_t *layer);
 
-/* The caller holds the lock. KV_FULL unless that many are free. */
+/* The caller holds the lock. KV_FULL unless that many are available. */
 kv_status kv_pool_check_free(const kv_pool *pool, const struct kv_pages *pages, uint64_t needed,
                              const char *id);
 

@@ -2,6 +2,7 @@
 
 #include "device/batch.h"
 #include "plan/planner.h"
+#include "pool/reuse.h"
 
 static struct kv_range blocks_written(const struct kv_rewrite *rewrite, uint32_t group)
 {
@@ -9,11 +10,6 @@ static struct kv_range blocks_written(const struct kv_rewrite *rewrite, uint32_t
     uint32_t block = rewrite->pool->share.tokens_per_block;
     return kv_range_length(slots) ? (struct kv_range){slots.first / block, kv_divide_up(slots.end, block)}
                                   : (struct kv_range){0, 0};
-}
-
-static uint32_t block_at(struct kv_blocks blocks, uint32_t index)
-{
-    return index < blocks.sinks ? index : index - blocks.sinks + blocks.first;
 }
 
 /* Lists the pages that the draft can share, and KV_NO_PAGE for the others, which it counts. */
@@ -24,7 +20,7 @@ static uint64_t choose_pages(const struct kv_rewrite *rewrite, uint32_t group)
     struct kv_range written = blocks_written(rewrite, group);
     uint64_t fresh = 0;
     for (uint32_t i = 0; i < list->capacity; i++) {
-        uint32_t block = block_at(list->blocks, i);
+        uint32_t block = kv_blocks_at(list->blocks, i);
         uint32_t page =
             kv_blocks_have(old->blocks, block) ? old->pages[kv_blocks_index(old->blocks, block)] : KV_NO_PAGE;
         bool must_copy = page != KV_NO_PAGE && block >= written.first && block < written.end &&
@@ -55,10 +51,29 @@ static void give_states(struct kv_rewrite *rewrite, bool fresh)
         kv_sequence_add_checkpoint_locked(rewrite->pool, rewrite->draft, sequence->checkpoints[i].tokens,
                                           sequence->checkpoints[i].page);
     }
+    if (!fresh && rewrite->writes_state && sequence->checkpoint_count)
+        kv_pages_forget(&rewrite->pool->states, sequence->checkpoints[sequence->checkpoint_count - 1].page);
     if (!fresh)
         return;
     kv_pages_take(&rewrite->pool->states, &page, 1);
     kv_sequence_add_checkpoint_locked(rewrite->pool, rewrite->draft, tokens, page);
+}
+
+static void give_blocks(const struct kv_rewrite *rewrite, uint32_t group)
+{
+    struct kv_pages *pages = &rewrite->pool->pages[group];
+    struct kv_page_list *list = &rewrite->draft->lists[group];
+    struct kv_range written = blocks_written(rewrite, group);
+    for (uint32_t i = 0; i < list->capacity; i++) {
+        uint32_t block = kv_blocks_at(list->blocks, i);
+        if (list->pages[i] == KV_NO_PAGE) {
+            kv_pages_take(pages, &list->pages[i], 1);
+            continue;
+        }
+        kv_pages_share(pages, &list->pages[i], 1);
+        if (block >= written.first && block < written.end)
+            kv_pages_forget(pages, list->pages[i]);
+    }
 }
 
 static kv_status give_pages(void *context)
@@ -72,12 +87,7 @@ static kv_status give_pages(void *context)
         KV_TRY(kv_pool_check_free(pool, &pool->pages[group], choose_pages(rewrite, group), draft->id));
 
     KV_EACH_GROUP (group, kv_sequence_groups(pool, draft))
-        for (uint32_t *page = draft->lists[group].pages;
-             page < draft->lists[group].pages + draft->lists[group].capacity; page++)
-            if (*page == KV_NO_PAGE)
-                kv_pages_take(&pool->pages[group], page, 1);
-            else
-                kv_pages_share(&pool->pages[group], page, 1);
+        give_blocks(rewrite, group);
     give_states(rewrite, fresh_state);
     rewrite->has_pages = true;
     return KV_OK;
@@ -103,7 +113,7 @@ static kv_status for_each_copy(struct kv_rewrite *rewrite, copier *copy, void *c
             rewrite->draft->shape.extent.tokens == rewrite->sequence->shape.extent.tokens)
             KV_TRY(copy(rewrite, group, (struct kv_range){0, KV_MAX_TOKENS}, context));
         for (uint32_t i = 0; !is_state && i < list->capacity; i++) {
-            uint32_t block = block_at(list->blocks, i);
+            uint32_t block = kv_blocks_at(list->blocks, i);
             if (block >= written.first && kv_blocks_have(old->blocks, block) &&
                 old->pages[kv_blocks_index(old->blocks, block)] != list->pages[i])
                 KV_TRY(copy(rewrite, group,
@@ -151,28 +161,21 @@ kv_status kv_rewrite_make_draft(struct kv_rewrite *rewrite, const struct kv_exte
     return kv_batch_close(&batch, status ? status : for_each_copy(rewrite, plan_copy, &batch));
 }
 
-#define SWAP(a, b) \
-    do { \
-        __typeof__(a) held_ = (a); \
-        (a) = (b); \
-        (b) = held_; \
-    } while (0)
-
 /* Leaves the sequence's old pages to the draft. */
-static void adopt_draft(const kv_pool *pool, struct kv_sequence *sequence, struct kv_sequence *draft)
+static void adopt_draft(const struct kv_rewrite *rewrite)
 {
-    for (uint32_t group = 0; group < pool->layout.group_count; group++)
-        SWAP(sequence->lists[group], draft->lists[group]);
-    for (uint64_t i = 0; i < kv_max(sequence->checkpoint_count, draft->checkpoint_count); i++)
-        SWAP(sequence->checkpoints[i], draft->checkpoints[i]);
-    SWAP(sequence->checkpoint_count, draft->checkpoint_count);
+    struct kv_sequence *sequence = rewrite->sequence;
+    struct kv_sequence *draft = rewrite->draft;
+    kv_sequence_swap_pages(rewrite->pool, sequence, draft);
     draft->used_until = sequence->used_until;
     sequence->is_engines = true;
-    if (!draft->is_open)
+    if (!draft->is_open) {
+        kv_sequence_drop_ids_locked(rewrite->pool, sequence, rewrite->first_edited);
         return;
+    }
 
-    SWAP(sequence->written, draft->written);
-    SWAP(sequence->arrived, draft->arrived);
+    KV_SWAP(sequence->written, draft->written);
+    KV_SWAP(sequence->arrived, draft->arrived);
     sequence->shape.extent = draft->shape.extent;
     sequence->prompt_tokens = draft->prompt_tokens;
     sequence->inflow = KV_NO_INFLOW;
@@ -203,7 +206,7 @@ kv_status kv_rewrite_end(struct kv_rewrite *rewrite, kv_status status)
     kv_pool *pool = rewrite->pool;
     pthread_mutex_lock(&pool->lock);
     if (!status && rewrite->has_pages)
-        adopt_draft(pool, rewrite->sequence, rewrite->draft);
+        adopt_draft(rewrite);
     if (rewrite->has_pages)
         kv_sequence_release_locked(pool, rewrite->draft);
     else if (rewrite->draft)

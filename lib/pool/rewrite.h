@@ -10,6 +10,7 @@ struct kv_rewrite {
     struct kv_sequence *sequence;
     struct kv_sequence *draft;
     struct kv_range tokens[KV_MAX_GROUPS]; /* that will be written */
+    uint64_t first_edited; /* from this token on, a write leaves the values other than their ids say */
     bool writes_state;
     bool has_pages;
 };

@@ -1,5 +1,5 @@
 /* Making, finding and freeing sequences. */
-#include "pool/pool.h"
+#include "pool/reuse.h"
 
 #include <inttypes.h>
 #include <search.h>
@@ -240,10 +240,11 @@ void kv_sequence_release_locked(kv_pool *pool, struct kv_sequence *sequence)
     if (!sequence || --sequence->references)
         return;
     KV_EACH_GROUP (group, kv_sequence_groups(pool, sequence))
-        kv_page_list_narrow(&sequence->lists[group], &pool->pages[group], (struct kv_blocks){0},
-                            sequence->used_until);
+        kv_page_list_narrow(&sequence->lists[group], kv_pool_shelf(pool, sequence->is_paused, group),
+                            (struct kv_blocks){0}, sequence->used_until);
     for (uint32_t i = 0; i < sequence->checkpoint_count; i++)
-        kv_pages_release(&pool->states, &sequence->checkpoints[i].page, 1, sequence->used_until);
+        kv_pages_release(kv_pool_shelf(pool, sequence->is_paused, KV_STATE_SHELF),
+                         &sequence->checkpoints[i].page, 1, sequence->used_until);
     for (uint32_t i = 0; pool->has_states && i < sequence->tree.count; i++)
         kv_pages_release(&pool->states, &sequence->tree.nodes[i].state, 1, sequence->used_until);
     free_parts(pool, sequence);
@@ -270,6 +271,7 @@ void kv_sequence_publish(kv_pool *pool, struct kv_sequence *sequence)
 {
     pthread_mutex_lock(&pool->lock);
     sequence->published = true;
+    kv_sequence_index_locked(pool, sequence);
     pthread_mutex_unlock(&pool->lock);
 }
 

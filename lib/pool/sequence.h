@@ -17,7 +17,7 @@
 #include "pool/tree.h"
 #include "prefix/transcript.h"
 
-#define KV_NO_PAGE UINT32_MAX
+#define KV_NEVER_INDEXED UINT32_MAX
 
 /* One group's block table. During a step and under a tree it has more blocks than the extent needs. */
 struct kv_page_list {
@@ -55,7 +55,10 @@ struct kv_sequence {
     bool is_open;    /* it has tokens that are reserved, and may not have been written */
     bool by_engine;  /* which may use it while it is hidden */
     bool is_engines; /* the engine has changed it, so no client may */
+    bool is_paused;  /* its pages are those of the host tier */
     _Atomic bool published;
+    uint32_t moves;          /* of its pages between the tiers, that have not ended or have failed */
+    uint32_t indexed_tokens; /* whose blocks the prefix index has been told of; or KV_NEVER_INDEXED */
     uint32_t prompt_tokens;
     uint32_t streamed_tokens; /* those of an open step, if it lets offers follow it */
     uint32_t next_state;      /* the page for the state after that step */
@@ -66,6 +69,10 @@ struct kv_sequence {
     struct kv_tree tree;
     struct kv_shape shape;
     struct kv_transcript *transcript; /* which has the shape's ids, or NULL */
+
+    kv_status move_failure;
+    uint32_t reused_tokens; /* before which a transfer has nothing to bring to this rank */
+    uint32_t reused_blocks;
 
     struct kv_nonce origin; /* the same on all ranks */
     uint64_t serial;        /* tells it from later sequences of the same id */
@@ -146,6 +153,9 @@ kv_status kv_sequence_derive_locked(kv_pool *pool, const struct kv_sequence *ori
 /* Whether the sequence is free to be changed. Closes one whose reserved tokens have been written. */
 kv_status kv_sequence_check_free_locked(kv_pool *pool, struct kv_sequence *sequence, bool may_have_tree);
 
+/* Whether its pages are in the pool proper, and have its values. */
+kv_status kv_sequence_check_resident_locked(const struct kv_sequence *sequence);
+
 /* Each gives what the sequence's extent would be, and changes nothing. */
 kv_status kv_sequence_rewound_locked(const kv_pool *pool, const struct kv_sequence *sequence, uint64_t tokens,
                                      struct kv_extent *extent);
@@ -204,6 +214,9 @@ void kv_sequence_view(const kv_pool *pool, const struct kv_sequence *sequence, s
 
 /* Everything that this rank holds of the sequence. */
 struct kv_route kv_sequence_route(const kv_pool *pool, const struct kv_sequence *sequence);
+
+/* With their tiers and their states. */
+void kv_sequence_swap_pages(const kv_pool *pool, struct kv_sequence *a, struct kv_sequence *b);
 
 /* Keeps only these of its blocks. */
 void kv_page_list_narrow(struct kv_page_list *list, struct kv_pages *pages, struct kv_blocks blocks,

@@ -1,5 +1,6 @@
 /* Sequences that share another's pages. */
-#include "pool/pool.h"
+#include "pool/host_tier.h"
+#include "pool/reuse.h"
 
 #include <string.h>
 
@@ -20,7 +21,7 @@ static void share_list(struct kv_page_list *copy, const struct kv_page_list *lis
 
 static void share_state(kv_pool *pool, struct kv_sequence *copy, uint64_t tokens, uint32_t page)
 {
-    kv_pages_share(&pool->states, &page, 1);
+    kv_pages_share(kv_pool_shelf(pool, copy->is_paused, KV_STATE_SHELF), &page, 1);
     kv_sequence_add_checkpoint_locked(pool, copy, tokens, page);
 }
 
@@ -47,11 +48,15 @@ kv_status kv_sequence_derive_locked(kv_pool *pool, const struct kv_sequence *ori
     KV_TRY(kv_sequence_allocate(pool, id, &shape, &copy));
 
     copy->transcript = kv_transcript_retain(original->transcript);
-    copy->shape.ids = kv_ids_within(original->shape.ids, extent->tokens);
+    copy->shape.ids = original->shape.ids;
+    copy->indexed_tokens = original->indexed_tokens;
+    kv_sequence_drop_ids_locked(pool, copy, extent->tokens);
+    copy->is_paused = original->is_paused;
     copy->written_at = original->written_at;
     copy->prompt_tokens = (uint32_t)kv_min(original->prompt_tokens, extent->tokens);
     KV_EACH_GROUP (group, kv_sequence_groups(pool, copy))
-        share_list(&copy->lists[group], &original->lists[group], &pool->pages[group], follows_step);
+        share_list(&copy->lists[group], &original->lists[group], kv_pool_shelf(pool, copy->is_paused, group),
+                   follows_step);
     if (kv_sequence_has_states(pool, copy))
         share_states(pool, original, copy, follows_step);
     *derived = copy;
@@ -82,6 +87,8 @@ static kv_status snapshot_locked(kv_pool *pool, const struct kv_sequence *origin
 {
     struct kv_shape shape;
     uint64_t revision;
+    if (original->move_failure)
+        return kv_sequence_check_resident_locked(original);
     if (original->is_open && !streaming)
         return kv_fail(KV_BUSY, "the engine is extending '%s'", original->id);
     kv_sequence_outline_locked(pool, original, streaming, &shape, &revision);
@@ -89,7 +96,8 @@ static kv_status snapshot_locked(kv_pool *pool, const struct kv_sequence *origin
 
     struct kv_sequence *copy = *snapshot;
     for (; copy->checkpoint_count > 1; copy->checkpoint_count--) {
-        kv_pages_release(&pool->states, &copy->checkpoints->page, 1, 0);
+        kv_pages_release(kv_pool_shelf(pool, copy->is_paused, KV_STATE_SHELF), &copy->checkpoints->page, 1,
+                         0);
         copy->checkpoints++;
     }
     copy->origin = original->origin;
@@ -100,22 +108,29 @@ static kv_status snapshot_locked(kv_pool *pool, const struct kv_sequence *origin
     return KV_OK;
 }
 
+/* Peers read the pool proper, so that gets a copy of a paused sequence for as long as the snapshot lasts. */
+static kv_status make_readable(kv_pool *pool, struct kv_sequence *snapshot, struct kv_deadline deadline)
+{
+    KV_TRY_IN(kv_timeline_await(pool, snapshot->written_at, deadline), "the engine has not written '%s'",
+              snapshot->id);
+    return snapshot->is_paused ? kv_sequence_move_across(pool, snapshot, deadline) : KV_OK;
+}
+
 kv_status kv_sequence_snapshot(kv_pool *pool, struct kv_sequence *original, bool streaming,
                                struct kv_deadline deadline, struct kv_sequence **snapshot)
 {
     struct kv_sequence *copy = NULL;
     for (int64_t began = kv_now(); !copy;) {
         pthread_mutex_lock(&pool->lock);
-        KV_TRY(kv_pool_unlock(
-            pool, original->user == KV_A_WRITE ? KV_OK : snapshot_locked(pool, original, streaming, &copy)));
+        bool is_changing = original->user == KV_A_WRITE || (original->moves && !original->move_failure);
+        KV_TRY(kv_pool_unlock(pool, is_changing ? KV_OK : snapshot_locked(pool, original, streaming, &copy)));
         if (!copy)
             KV_TRY_IN(kv_back_off(began, deadline), "waiting for the engine to write '%s'", original->id);
     }
-    kv_status status = kv_timeline_await(pool, copy->written_at, deadline);
-    if (status) {
+    kv_status status = make_readable(pool, copy, deadline);
+    if (status)
         kv_sequence_release(pool, copy);
-        return kv_context(status, "the engine has not written '%s'", original->id);
-    }
-    *snapshot = copy;
-    return KV_OK;
+    else
+        *snapshot = copy;
+    return status;
 }

@@ -36,6 +36,16 @@ void kv_tables_attach(const kv_layout *model, const struct kv_extent *extent, co
                      view->share.tokens_per_block);
 }
 
+void kv_sequence_swap_pages(const kv_pool *pool, struct kv_sequence *a, struct kv_sequence *b)
+{
+    for (uint32_t group = 0; group < pool->layout.group_count; group++)
+        KV_SWAP(a->lists[group], b->lists[group]);
+    for (uint64_t i = 0; i < kv_max(a->checkpoint_count, b->checkpoint_count); i++)
+        KV_SWAP(a->checkpoints[i], b->checkpoints[i]);
+    KV_SWAP(a->checkpoint_count, b->checkpoint_count);
+    KV_SWAP(a->is_paused, b->is_paused);
+}
+
 void kv_page_list_narrow(struct kv_page_list *list, struct kv_pages *pages, struct kv_blocks blocks,
                          uint64_t used_until)
 {

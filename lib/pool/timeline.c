@@ -1,4 +1,4 @@
-#include "pool/pool.h"
+#include "pool/host_tier.h"
 
 #include <stdlib.h>
 
@@ -54,6 +54,16 @@ kv_status kv_timeline_advance(kv_pool *pool)
         kv_pages_pass(group < pool->layout.group_count ? &pool->pages[group] : &pool->states,
                       timeline->passed);
     return status;
+}
+
+kv_status kv_timeline_follow_locked(kv_pool *pool, void *stream, uint64_t moment)
+{
+    KV_EACH (node, &pool->timeline.pending) {
+        if (moment_at(node)->number > moment)
+            break;
+        KV_TRY(pool->device.ops->follow_fence(&pool->device, stream, moment_at(node)->fence));
+    }
+    return KV_OK;
 }
 
 /* Also gives the oldest pending moment, or 0. */
@@ -145,11 +155,13 @@ kv_status kv_stream_await(kv_pool *pool, void *stream)
     return kv_timeline_await(pool, moment, kv_deadline_in(KV_ENGINE_PATIENCE, -1));
 }
 
-static bool has_retiring_pages(const kv_pool *pool)
+static bool has_pages_to_come(kv_pool *pool)
 {
-    bool any = pool->states.retiring_count;
-    for (uint32_t group = 0; group < pool->layout.group_count; group++)
-        any = any || pool->pages[group].retiring_count;
+    bool any = pool->tier && !kv_list_is_empty(&pool->tier->moves);
+    KV_EACH_SHELF (shelf, pool) {
+        const struct kv_pages *pages = kv_pool_shelf(pool, false, shelf);
+        any = any || pages->retiring_count || pages->unsaved_count || pages->saving_count;
+    }
     return any;
 }
 
@@ -160,7 +172,7 @@ kv_status kv_pool_attempt(kv_pool *pool, kv_status (*attempt)(void *context), vo
         pthread_mutex_lock(&pool->lock);
         kv_timeline_advance(pool);
         kv_status status = attempt(context);
-        bool room_may_come = status == KV_FULL && has_retiring_pages(pool);
+        bool room_may_come = status == KV_FULL && has_pages_to_come(pool);
         pthread_mutex_unlock(&pool->lock);
         if (!room_may_come)
             return status;

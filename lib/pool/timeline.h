@@ -26,6 +26,9 @@ void kv_timeline_destroy(kv_pool *pool);
 /* The caller holds the pool's lock. Frees the pages whose moment has passed. */
 kv_status kv_timeline_advance(kv_pool *pool);
 
+/* Likewise. Makes the work that is put on the stream from now on wait for that moment. */
+kv_status kv_timeline_follow_locked(kv_pool *pool, void *stream, uint64_t moment);
+
 /* These take the lock themselves. */
 kv_status kv_timeline_note(kv_pool *pool, void *stream, uint64_t *moment);
 kv_status kv_timeline_await(kv_pool *pool, uint64_t moment, struct kv_deadline deadline);
@@ -36,7 +39,7 @@ kv_status kv_timeline_stock(kv_pool *pool, void *stream, size_t spares);
 /* Waits for the work that is now on the stream. */
 kv_status kv_stream_await(kv_pool *pool, void *stream);
 
-/* Makes the attempt with the lock held, and again after KV_FULL while pages are retiring. */
+/* Makes the attempt with the lock held, and again after KV_FULL while pages are retiring or moving. */
 kv_status kv_pool_attempt(kv_pool *pool, kv_status (*attempt)(void *context), void *context,
                           struct kv_deadline deadline);
 

@@ -1,5 +1,6 @@
 /* The calls that read and write values between steps. */
 #include "pool/arrays.h"
+#include "pool/reuse.h"
 #include "pool/rewrite.h"
 
 #include <inttypes.h>
@@ -45,6 +46,9 @@ static kv_status write_rows(struct kv_rewrite *rewrite, uint32_t layer, uint64_t
         KV_TRY(check_reserved(pool, sequence, layer, first_token));
         return kv_arrays_copy(pool, sequence, arrays, first_token, true, stream);
     }
+    rewrite->first_edited = kv_layer_is_self_attention(&pool->layout.layers[layer])
+                                ? first_token
+                                : kv_max(sequence->shape.extent.tokens, 1) - 1;
     rewrite->writes_state = pool->layout.layers[layer].kind == KV_LAYER_STATE;
     rewrite->tokens[pool->layout.group_of[layer]] = tokens;
     KV_TRY(kv_rewrite_make_draft(rewrite, &sequence->shape.extent, stream));
@@ -74,6 +78,8 @@ kv_status kv_seq_read(kv_pool *pool, const char *id, uint32_t layer, uint64_t fi
     pthread_mutex_lock(&pool->lock);
     kv_status status = kv_sequence_look_up_locked(pool, id, &sequence);
     if (!status)
+        status = kv_sequence_check_resident_locked(sequence);
+    if (!status)
         status = check_retained(pool, sequence, layer,
                                 (struct kv_range){first_token, kv_add(first_token, arrays.tokens)});
     KV_TRY(kv_pool_unlock(
@@ -96,6 +102,8 @@ kv_status kv_pool_set_initial_state(kv_pool *pool, uint32_t state, const void *v
 
     pthread_mutex_lock(&pool->lock);
     bool is_unused = kv_list_is_empty(&pool->listed) && pool->states.references[pool->states.total] == 1;
+    if (is_unused)
+        kv_pool_forget_all_locked(pool);
     kv_pages_share(&pool->states, &pool->states.total, 1);
     kv_sequence_add_checkpoint_locked(pool, holder, 0, pool->states.total);
     pthread_mutex_unlock(&pool->lock);

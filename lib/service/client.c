@@ -175,14 +175,14 @@ kv_status kv_client_fork(kv_client *client, const char *parent, const char *chil
     return call_for_shape(client, KV_OP_FORK, child, deadline, result);
 }
 
-static kv_status revise(kv_client *client, const char *id, bool pops, uint64_t tokens, uint64_t sinks,
-                        kv_descriptor **result)
+static kv_status revise(kv_client *client, const char *id, enum kv_revision revision, uint64_t tokens,
+                        uint64_t sinks, kv_descriptor **result)
 {
     struct kv_deadline deadline;
     KV_TRY(kv_label_check("sequence id", id));
     KV_TRY(kv_client_begin(client, KV_DEFAULT_TIMEOUT, &deadline));
     kv_put_text(&client->link->message, id);
-    kv_put(&client->link->message, pops);
+    kv_put(&client->link->message, revision);
     kv_put(&client->link->message, tokens);
     kv_put(&client->link->message, sinks);
     return call_for_shape(client, KV_OP_REVISE, id, deadline, result);
@@ -190,13 +190,23 @@ static kv_status revise(kv_client *client, const char *id, bool pops, uint64_t t
 
 kv_status kv_client_pop(kv_client *client, const char *id, uint64_t tokens, kv_descriptor **result)
 {
-    return revise(client, id, true, tokens, 0, result);
+    return revise(client, id, KV_POP, tokens, 0, result);
 }
 
 kv_status kv_client_set_window(kv_client *client, const char *id, uint64_t size, uint64_t sinks,
                                kv_descriptor **result)
 {
-    return revise(client, id, false, size, sinks, result);
+    return revise(client, id, KV_SET_WINDOW, size, sinks, result);
+}
+
+kv_status kv_client_pause(kv_client *client, const char *id, kv_descriptor **result)
+{
+    return revise(client, id, KV_PAUSE, 0, 0, result);
+}
+
+kv_status kv_client_resume(kv_client *client, const char *id, kv_descriptor **result)
+{
+    return revise(client, id, KV_RESUME, 0, 0, result);
 }
 
 kv_status kv_client_remove(kv_client *client, const char *const *ids, size_t count)
@@ -217,11 +227,22 @@ kv_status kv_client_cancel(kv_client *client, const char *id)
     return call_with_id(client, KV_OP_CANCEL, id);
 }
 
-kv_status kv_client_clear(kv_client *client)
+static kv_status clear(kv_client *client, bool sequences_too)
 {
     struct kv_deadline deadline;
     KV_TRY(kv_client_begin(client, KV_DEFAULT_TIMEOUT, &deadline));
+    kv_put(&client->link->message, sequences_too);
     return kv_client_call(client, KV_OP_CLEAR, deadline);
+}
+
+kv_status kv_client_clear(kv_client *client)
+{
+    return clear(client, true);
+}
+
+kv_status kv_client_forget_prefixes(kv_client *client)
+{
+    return clear(client, false);
 }
 
 kv_status kv_client_stop(kv_client *client)

@@ -14,7 +14,7 @@ json_t *kv_transfer_to_json(const char *transport, const struct kv_outcome *outc
     transfer = kv_json_with_label(transfer, "lane", outcome->lane);
     transfer = kv_json_with_count(transfer, "bytes", outcome->bytes);
     transfer = kv_json_with(transfer, "seconds", json_real(kv_seconds(kv_now() - started)));
-    transfer = kv_json_with_count(transfer, "reused_tokens", 0);
+    transfer = kv_json_with_count(transfer, "reused_tokens", outcome->reused_tokens);
     return kv_json_with(transfer, "verified", json_boolean(verified));
 }
 
@@ -35,7 +35,7 @@ kv_status kv_receiving_init(struct kv_receiving *receiving, const kv_descriptor 
     unsigned transports;
     uint32_t dp_rank = KV_ANY_DP_RANK;
     KV_READ_OPTIONS(given, options);
-    KV_TRY(kv_flags_check(given.flags, KV_ALLOW_LOSSY | KV_VERIFY | KV_INTO | KV_REQUIRE_RDMA));
+    KV_TRY(kv_flags_check(given.flags, KV_ALLOW_LOSSY | KV_VERIFY | KV_INTO | KV_REQUIRE_RDMA | KV_NO_REUSE));
     KV_TRY(choose_transports(&given, &transports));
     KV_TRY(kv_numbers_one(given.dp_rank, "dp_rank", &dp_rank));
     KV_TRY(kv_duration("timeout", given.timeout, timeout ? timeout : KV_DEFAULT_TIMEOUT, &timeout));

@@ -33,7 +33,8 @@ static kv_status find_sequence(kv_step *step, struct kv_entry *entry, const char
 static kv_status check_free(kv_step *step, struct kv_entry *entry)
 {
     struct kv_sequence *sequence = entry->sequence;
-    if (!sequence->user && !sequence->is_open && !sequence->tree.count)
+    if (!sequence->user && !sequence->is_open && !sequence->tree.count && !sequence->is_paused &&
+        !sequence->moves)
         return KV_OK;
     for (const struct kv_entry *earlier = step->entries; sequence->user && earlier < entry; earlier++)
         if (earlier->sequence == sequence)
@@ -98,13 +99,17 @@ static struct reach reach_of(const struct kv_entry *entry, uint32_t block)
                           into > 0};
 }
 
-static uint32_t *shared_page(const struct kv_page_list *list, const struct kv_pages *pages,
-                             struct reach reach)
+/* NULL if the entry begins a new block. */
+static uint32_t *begun_page(const struct kv_page_list *list, struct reach reach)
 {
-    if (!reach.is_partial || !kv_blocks_have(list->blocks, reach.first))
-        return NULL;
-    uint32_t *page = &list->pages[kv_blocks_index(list->blocks, reach.first)];
-    return pages->references[*page] > 1 ? page : NULL;
+    return reach.is_partial && kv_blocks_have(list->blocks, reach.first)
+               ? &list->pages[kv_blocks_index(list->blocks, reach.first)]
+               : NULL;
+}
+
+static bool is_shared(const struct kv_pages *pages, const uint32_t *page)
+{
+    return page && pages->references[*page] > 1;
 }
 
 static uint32_t blocks_added(const struct kv_page_list *list, struct reach reach)
@@ -144,9 +149,9 @@ static kv_status check_pages(kv_step *step, struct kv_entry *entry, struct reach
         struct kv_page_list *list = &sequence->lists[group];
         uint32_t added = blocks_added(list, reach);
         uint64_t blocks = (uint64_t)kv_blocks_count(list->blocks) + added;
-        uint64_t needed = added + (shared_page(list, &pool->pages[group], reach) != NULL);
+        uint64_t needed = added + is_shared(&pool->pages[group], begun_page(list, reach));
         KV_TRY(check_table_fits(step, sequence, KV_SELF_SIDE, blocks));
-        if (needed > pool->pages[group].free_count)
+        if (needed > kv_pages_available(&pool->pages[group]))
             return kv_pool_check_free(pool, &pool->pages[group], needed, sequence->id);
         if (list->capacity < kv_max(blocks, step->buffers.most[KV_N_BLOCKS]))
             KV_TRY(make_room(step, list, blocks));
@@ -178,15 +183,17 @@ static void take_pages(kv_step *step, struct kv_entry *entry, struct reach reach
     KV_EACH_GROUP (group, step->groups[KV_SELF_SIDE]) {
         struct kv_page_list *list = &sequence->lists[group];
         struct kv_pages *pages = &step->pool->pages[group];
-        uint32_t *shared = shared_page(list, pages, reach);
+        uint32_t *begun = begun_page(list, reach);
         uint32_t added = blocks_added(list, reach);
         list->end_before = list->blocks.end;
-        if (shared) {
+        if (is_shared(pages, begun)) {
             list->copied_block = reach.first;
-            list->original = *shared;
-            list->shown = (uint32_t)kv_min(list->shown, (uint64_t)(shared - list->pages));
-            kv_pages_take(pages, shared, 1);
+            list->original = *begun;
+            list->shown = (uint32_t)kv_min(list->shown, (uint64_t)(begun - list->pages));
+            kv_pages_take(pages, begun, 1);
             step->copies++;
+        } else if (begun && pages->index) {
+            kv_pages_forget(pages, *begun); /* a pop has cut into it */
         }
         if (added)
             kv_pages_take(pages, list->pages + kv_blocks_count(list->blocks), added);
@@ -323,13 +330,13 @@ void kv_step_keep_locked(kv_step *step, uint64_t moment)
         sequence->is_engines = true;
         if (step->copies)
             release_originals(step, sequence);
+        if (pool->has_states && !step->has_parents)
+            kv_sequence_add_checkpoint_locked(pool, sequence, sequence->shape.extent.tokens + entry->length,
+                                              sequence->next_state);
         if (step->has_parents)
             sequence->tree.settled = sequence->tree.count;
         else
             kv_sequence_lengthen_locked(pool, sequence, entry->length);
-        if (pool->has_states && !step->has_parents)
-            kv_sequence_add_checkpoint_locked(pool, sequence, sequence->shape.extent.tokens,
-                                              sequence->next_state);
         let_go(pool, sequence);
     }
     step->count = 0;

@@ -37,7 +37,7 @@ static kv_status run(struct copy *copy, uint32_t group)
         copy->placing.block[side] = copy->tokens ? 1 : copy->arrays[side] ? 0 : pool->share.tokens_per_block;
     }
     struct kv_route route = {
-        &pool->layout, NULL, pool->share, pool->share, {copy->layers, {0, 1}, KV_ALL_ROLES}};
+        &pool->layout, NULL, pool->share, pool->share, {copy->layers, {0, 1}, KV_ALL_ROLES, 0}};
     return kv_plan_strands(&route, group, views[0], views[1], place_strand, copy);
 }
 

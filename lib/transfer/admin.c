@@ -4,17 +4,33 @@
 #include "transfer/locate.h"
 #include "transfer/tasks.h"
 
+#include <string.h>
+
 static void add_to_count(json_t *object, const char *key, uint64_t count)
 {
     json_object_set_new(object, key,
                         json_integer(json_integer_value(json_object_get(object, key)) + (json_int_t)count));
 }
 
-static kv_status add_rank(struct kv_message *reply, json_t *pool, json_t *arrivals)
+/* The ranks of a DP group all see the same tokens, so its first counts them. */
+static void add_reuse(json_t *pool, json_t *of_rank, bool counts_tokens)
+{
+    const char *name;
+    json_t *count;
+    if (of_rank && !json_object_get(pool, "reuse"))
+        json_object_set_new(pool, "reuse", json_object());
+    json_object_foreach (of_rank, name, count)
+        if (counts_tokens || !strstr(name, "tokens"))
+            add_to_count(json_object_get(pool, "reuse"), name, (uint64_t)json_integer_value(count));
+}
+
+static kv_status add_rank(struct kv_message *reply, bool leads_group, json_t *pool, json_t *arrivals)
 {
     json_t *entry;
     KV_TRY(kv_get_json(reply, &entry));
     add_to_count(pool, "pages_used", (uint64_t)json_integer_value(json_object_get(entry, "pages_used")));
+    add_reuse(pool, json_object_get(entry, "reuse"), leads_group);
+    json_object_del(entry, "reuse");
     json_array_extend(json_object_get(pool, "sequences"), json_object_get(entry, "sequences"));
     json_object_del(entry, "sequences");
     for (size_t i = 0; i < json_array_size(arrivals); i++)
@@ -32,8 +48,11 @@ static kv_status add_usage(struct kv_round *round, json_t *pool, json_t *arrival
     kv_round_share_request(round);
     KV_TRY(kv_round_run(round, KV_OP_USAGE));
     json_object_set_new(pool, "ranks", json_array());
-    for (uint32_t rank = 0; rank < round->size; rank++)
-        KV_TRY(add_rank(kv_round_reply(round, rank), pool, arrivals));
+    const kv_layout *layout = &round->node->pool->layout;
+    for (uint32_t rank = 0; rank < round->size; rank++) {
+        bool leads_group = rank < layout->tp && rank % (layout->tp / layout->dp_size) == 0;
+        KV_TRY(add_rank(kv_round_reply(round, rank), leads_group, pool, arrivals));
+    }
     return KV_OK;
 }
 
@@ -55,6 +74,7 @@ kv_status kv_handle_describe(struct kv_session *session)
         status = kv_lora_ask_ranks(&round, in_full, &lora);
     if (kv_round_close(&round, status)) {
         json_object_del(pool, "pages_used");
+        json_object_del(pool, "reuse");
         pool = kv_json_with_label(pool, "problem", kv_last_error());
     }
 
@@ -176,11 +196,20 @@ kv_status kv_handle_cancel(struct kv_session *session)
                : kv_locate(&round, (struct kv_wanted){id, KV_ANY_DP_RANK, .unpublished = true}, &located));
 }
 
-kv_status kv_handle_clear(struct kv_session *session)
+static kv_status clear(struct kv_session *session, struct kv_round *round)
 {
     size_t count;
-    struct kv_round round;
-    KV_TRY(cancel(session, NULL, &count));
-    kv_status status = kv_round_open(&round, session->node, session->deadline);
-    return kv_round_close(&round, status ? status : stage_and_commit(&round, KV_OP_STAGE_CLEAR));
+    bool sequences_too = kv_get(&session->request);
+    KV_TRY(kv_message_check(&session->request));
+    if (sequences_too)
+        KV_TRY(cancel(session, NULL, &count));
+    KV_TRY(kv_round_open(round, session->node, session->deadline));
+    kv_put(kv_round_request(round, 0), sequences_too);
+    return stage_and_commit(round, KV_OP_STAGE_CLEAR);
+}
+
+kv_status kv_handle_clear(struct kv_session *session)
+{
+    struct kv_round round = {0};
+    return kv_round_close(&round, clear(session, &round));
 }

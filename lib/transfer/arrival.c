@@ -2,6 +2,7 @@
 
 #include "base/json_fields.h"
 #include "layout/capacity.h"
+#include "pool/reuse.h"
 
 #include <string.h>
 #include <sys/socket.h>
@@ -31,10 +32,12 @@ kv_status kv_arrival_begin(struct kv_arrival *arrival, struct kv_session *client
     KV_TRY(kv_nonce_create(&arrival->origin));
     KV_TRY(kv_round_open(&arrival->round, node, client->deadline));
     if (!into)
-        KV_TRY(kv_sequence_reserve(node->pool, id, shape, arrival->origin, client->deadline, added));
+        KV_TRY((arrival->reuses ? kv_sequence_reserve_reusing : kv_sequence_reserve)(
+            node->pool, id, shape, arrival->origin, client->deadline, added));
 
     arrival->shape = into ? shape : &(*added)->shape;
-    arrival->bytes = bytes_in_all_ranks(&node->pool->layout, shape, first_token);
+    arrival->bytes =
+        bytes_in_all_ranks(&node->pool->layout, shape, into ? first_token : (*added)->reused_tokens);
     arrival->client = client;
     kv_copy_text(arrival->id, sizeof arrival->id, id);
     arrival->started = kv_now();
@@ -52,6 +55,7 @@ struct kv_message *kv_arrival_request(struct kv_arrival *arrival, uint32_t rank)
     kv_put_text(request, arrival->id);
     kv_put_nonce(request, arrival->origin);
     kv_put_shape(request, arrival->shape, &arrival->round.node->pool->layout);
+    kv_put(request, arrival->reuses);
     return request;
 }
 

@@ -8,6 +8,7 @@
 struct kv_arrival {
     struct kv_round round;
     struct kv_session *client;
+    bool reuses; /* each rank starts from the prefix that it has cached; set before it begins */
     struct kv_nonce origin;
     const struct kv_shape *shape; /* valid until the commit */
 
@@ -19,7 +20,7 @@ struct kv_arrival {
     const char *_Atomic phase;
 };
 
-/* Reserves on rank 0, unless it is to go `into` the engine's sequence. The arrival, which starts as all
+/* Reserves on rank 0, unless it is to go `into` the engine's sequence. The arrival, which starts as
  * zeros, is to be ended even after a failure. */
 kv_status kv_arrival_begin(struct kv_arrival *arrival, struct kv_session *client, const char *id,
                            const struct kv_shape *shape, uint64_t first_token, bool into, const char *phase);
@@ -27,7 +28,7 @@ kv_status kv_arrival_begin(struct kv_arrival *arrival, struct kv_session *client
 /* Starts one rank's staging request with the fields that all such requests share. */
 struct kv_message *kv_arrival_request(struct kv_arrival *arrival, uint32_t rank);
 
-/* Reserves on the other ranks too, for data that comes later. */
+/* Reserves on the other ranks too, for data that comes later. Each replies with its reused tokens. */
 kv_status kv_arrival_reserve(struct kv_arrival *arrival);
 
 /* Fails if the arrival was cancelled, or its client has given up. */

@@ -26,6 +26,7 @@ struct trip {
     uint32_t senders;
     struct convoy *convoy;
     struct kv_deadline deadline;
+    const uint32_t *reused_tokens; /* by each of our ranks */
 };
 
 static const struct kv_roster *roster_at(const struct trip *trip, uint32_t place)
@@ -241,6 +242,7 @@ static bool carries_bytes(const struct trip *trip, uint32_t sender, uint32_t rec
     const struct kv_supply *supply = &trip->claim->supply;
     struct kv_route route = {&trip->node->pool->layout, &trip->claim->shape.extent, share_at(trip, sender),
                              share_at(trip, receiver), KV_WHOLE_SCOPE};
+    route.scope.reused_tokens = trip->reused_tokens[rank_at(trip, receiver)];
     return route.from.dp_rank == supply->sources[0].share.dp_rank &&
            route.to.dp_rank == trip->claim->shape.dp_rank && kv_route_bytes(&route) != 0;
 }
@@ -259,6 +261,7 @@ static uint32_t list_legs(const struct trip *trip, uint32_t place, struct kv_mes
             struct kv_share share = share_at(trip, peer);
             kv_put(request, peer);
             kv_put_share(request, &share);
+            kv_put(request, trip->reused_tokens[rank_at(trip, sends ? peer : place)]);
         }
     }
     return count;
@@ -320,10 +323,11 @@ static void call_off(const struct trip *trip)
 }
 
 kv_status kv_convoy_carry(struct kv_node *node, const struct kv_claim *claim,
-                          const struct kv_sequence *reserved, struct kv_deadline deadline)
+                          const struct kv_sequence *reserved, const uint32_t *reused_tokens,
+                          struct kv_deadline deadline)
 {
     const struct kv_roster *sender = claim->link->roster;
-    struct trip trip = {node, claim, sender, kv_layout_ranks(sender->layout), NULL, deadline};
+    struct trip trip = {node, claim, sender, kv_layout_ranks(sender->layout), NULL, deadline, reused_tokens};
     KV_TRY(take(&trip));
     kv_status status = travel(&trip, reserved);
     if (status)

@@ -9,7 +9,8 @@
 
 /* Fills a sequence that every rank has reserved. After a failure, the next transfer makes a new convoy. */
 kv_status kv_convoy_carry(struct kv_node *node, const struct kv_claim *claim,
-                          const struct kv_sequence *reserved, struct kv_deadline deadline);
+                          const struct kv_sequence *reserved, const uint32_t *reused_tokens,
+                          struct kv_deadline deadline);
 
 /* Ends all idle convoys, or only those that have lost a rank. */
 void kv_convoys_sweep(struct kv_node *node, bool all);

@@ -63,6 +63,7 @@ static kv_status read_legs(struct kv_session *session, const struct kv_sequence 
         leg->peer = kv_get_at_most(request, INT32_MAX);
         leg->route = kv_sequence_route(pool, sequence);
         *(legs->sends ? &leg->route.to : &leg->route.from) = kv_get_share(request, &pool->layout);
+        leg->route.scope.reused_tokens = kv_get_at_most(request, KV_MAX_TOKENS);
     }
     return kv_message_check(request);
 }

@@ -38,7 +38,8 @@ static kv_status compare_ends(const struct kv_pull *pull, struct kv_link *link, 
 static kv_status pull_and_verify(const struct fetching *fetching, struct kv_pull *pull, uint64_t *sum)
 {
     const struct kv_supply *supply = &fetching->fetch->supply;
-    KV_TRY(kv_transports[supply->transport].pull(pull));
+    if (!fetching->fetch->only_compares)
+        KV_TRY(kv_transports[supply->transport].pull(pull));
     if (!supply->verify)
         return KV_OK;
     struct kv_link *link;
@@ -78,7 +79,7 @@ static kv_status fetch_source(void *context, size_t index)
     KV_TRY_IN(pull_and_verify(fetching, &pull, &sum), "the sender's rank %u", source->peer.rank);
 
     pthread_mutex_lock(&fetching->lock);
-    merge(fetching->outcome, bytes, sum, pull.lane);
+    merge(fetching->outcome, fetch->only_compares ? 0 : bytes, sum, pull.lane);
     pthread_mutex_unlock(&fetching->lock);
     return KV_OK;
 }
@@ -167,6 +168,8 @@ void kv_put_outcome(struct kv_message *message, const struct kv_outcome *outcome
     kv_put(message, outcome->sum);
     kv_put(message, (uint64_t)outcome->nanoseconds);
     kv_put_text(message, outcome->lane);
+    kv_put(message, outcome->has_sought);
+    kv_put(message, outcome->reused_tokens);
 }
 
 void kv_add_outcome(struct kv_message *message, struct kv_outcome *total)
@@ -176,4 +179,9 @@ void kv_add_outcome(struct kv_message *message, struct kv_outcome *total)
     total->nanoseconds =
         (int64_t)kv_max((uint64_t)total->nanoseconds, kv_min(kv_get(message), KV_LONGEST_WAIT));
     merge(total, bytes, sum, kv_get_text(message));
+    bool has_sought = kv_get(message);
+    uint64_t reused = kv_get(message);
+    if (has_sought)
+        total->reused_tokens = total->has_sought ? kv_min(total->reused_tokens, reused) : reused;
+    total->has_sought = total->has_sought || has_sought;
 }

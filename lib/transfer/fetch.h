@@ -30,6 +30,7 @@ struct kv_fetch {
     struct kv_deadline deadline;
     uint64_t asker; /* these two as in kv_pull */
     _Atomic uint64_t *bytes_done;
+    bool only_compares; /* what the target has already */
 };
 
 struct kv_outcome {
@@ -37,6 +38,8 @@ struct kv_outcome {
     uint64_t sum;        /* the receiver's part of the digest, if it verified */
     int64_t nanoseconds; /* that the slowest receiver took */
     char lane[KV_LANE_NAME_BYTES];
+    bool has_sought;        /* some receiver has looked for blocks of a prefix */
+    uint64_t reused_tokens; /* the fewest that one of those has found */
 };
 
 /* Adds to the outcome. */

@@ -145,7 +145,7 @@ static struct kv_scope step_from(const struct following *following, uint64_t lay
     struct kv_route own = following->fetch.route;
     own.from = own.to;
     own.scope = (struct kv_scope){
-        {layer, layer + 1}, {following->have[layer], following->ready[layer]}, KV_ALL_ROLES};
+        {layer, layer + 1}, {following->have[layer], following->ready[layer]}, KV_ALL_ROLES, 0};
     for (uint64_t next = layer + 1; next < following->layers.end && kv_route_bytes(&own) < STEP_BYTES &&
                                     following->have[next] == own.scope.tokens.first &&
                                     following->ready[next] == own.scope.tokens.end;)
@@ -177,7 +177,10 @@ static kv_status take_step(struct following *following, uint64_t layer, struct k
 static uint64_t first_wanted(const struct following *following, uint64_t layer)
 {
     const struct kv_layer *geometry = &following->fetch.route.model->layers[layer];
-    uint64_t first = kv_layer_is_self_attention(geometry) ? following->fetch.supply.first_token : 0;
+    const struct kv_fetch *fetch = &following->fetch;
+    uint64_t first = kv_layer_is_self_attention(geometry)
+                         ? kv_max(fetch->supply.first_token, fetch->route.scope.reused_tokens)
+                         : 0;
     if (following->arrived)
         first = kv_max(first, kv_progress_promised(following->arrived, (uint32_t)layer));
     return kv_layer_has_cache(geometry) ? kv_min(first, end_of(following, layer)) : end_of(following, layer);

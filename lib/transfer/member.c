@@ -2,9 +2,11 @@
 #include "base/json_fields.h"
 #include "device/digest.h"
 #include "device/fill.h"
+#include "pool/reuse.h"
 #include "transfer/locate.h"
 #include "transfer/tasks.h"
 
+#include <kv/prefix.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -88,12 +90,21 @@ kv_status kv_handle_stage_sequence(struct kv_session *session)
     const char *id = kv_get_text(&session->request);
     struct kv_nonce origin = kv_get_nonce(&session->request);
     kv_get_shape(&session->request, &shape, &pool->layout);
+    bool reuses = kv_get(&session->request);
     KV_TRY(kv_message_check(&session->request));
     if (!session->change.added)
-        return kv_sequence_reserve(pool, id, &shape, origin, session->deadline, &session->change.added);
+        return (reuses ? kv_sequence_reserve_reusing : kv_sequence_reserve)(
+            pool, id, &shape, origin, session->deadline, &session->change.added);
     return kv_nonce_equal(session->change.added->origin, origin)
                ? KV_OK
                : kv_fail(KV_BUSY, "another sequence is staged");
+}
+
+static kv_status stage_for_later(struct kv_session *session)
+{
+    KV_TRY(kv_handle_stage_sequence(session));
+    kv_put(&session->reply, session->change.added->reused_tokens);
+    return KV_OK;
 }
 
 static kv_status stage_fill(struct kv_session *session)
@@ -155,8 +166,9 @@ static kv_status stage_remove(struct kv_session *session)
 
 static kv_status stage_clear(struct kv_session *session)
 {
-    session->change.clears = true;
-    return KV_OK;
+    session->change.clears = kv_get(&session->request);
+    session->change.forgets = true;
+    return kv_message_check(&session->request);
 }
 
 static void forget_change(kv_pool *pool, struct kv_change *change, kv_status why)
@@ -188,6 +200,8 @@ static kv_status commit(struct kv_session *session)
     struct kv_change *change = &session->change;
     if (change->clears)
         kv_pool_unlist_all(pool, false);
+    if (change->forgets)
+        kv_prefix_forget_all(pool);
     for (size_t i = 0; i < change->removed_count; i++)
         kv_sequence_unlist(pool, change->removed[i]);
     if (change->added)
@@ -216,6 +230,25 @@ static kv_status sum(struct kv_session *session)
     return status;
 }
 
+static json_t *with_reuse(json_t *entry, kv_pool *pool)
+{
+    kv_reuse_info info = {.size = sizeof info};
+    if ((!pool->grain && !pool->tier) || kv_pool_get_reuse_info(pool, &info))
+        return entry;
+    const struct {
+        const char *name;
+        uint64_t count;
+    } counts[] = {{"cached_pages", info.cached_pages},       {"host_pages", info.host_pages},
+                  {"host_pages_used", info.host_pages_used}, {"host_cached_pages", info.host_cached_pages},
+                  {"sought_tokens", info.sought_tokens},     {"reused_tokens", info.reused_tokens},
+                  {"evicted_pages", info.evicted_pages},     {"pages_to_host", info.pages_to_host},
+                  {"pages_from_host", info.pages_from_host}};
+    json_t *reuse = json_object();
+    for (size_t i = 0; i < KV_COUNT(counts); i++)
+        reuse = kv_json_with_count(reuse, counts[i].name, counts[i].count);
+    return kv_json_with(entry, "reuse", reuse);
+}
+
 static kv_status usage(struct kv_session *session)
 {
     kv_pool *pool = session->node->pool;
@@ -224,7 +257,7 @@ static kv_status usage(struct kv_session *session)
     kv_pool_get_usage(pool, &total, &used);
     json_t *entry =
         kv_json_with_count(kv_json_with_count(json_object(), "pages_total", total), "pages_used", used);
-    entry = kv_json_with(entry, "staging", kv_depots_to_json(session->node->peers.depots));
+    entry = kv_json_with(with_reuse(entry, pool), "staging", kv_depots_to_json(session->node->peers.depots));
     if (kv_get(&session->request) && pool->rank && kv_pool_speaks_for_group(pool))
         entry = kv_json_with(entry, "sequences", kv_pool_list(pool));
     kv_put_json(&session->reply, entry);
@@ -245,7 +278,7 @@ kv_handler *kv_member_handler(enum kv_op op)
         [KV_OP_STAGE_FILL] = stage_fill,
         [KV_OP_STAGE_PULL] = kv_handle_stage_pull,
         [KV_OP_STAGE_PULL_INTO] = kv_handle_stage_pull_into,
-        [KV_OP_STAGE_IMPORT] = kv_handle_stage_sequence,
+        [KV_OP_STAGE_IMPORT] = stage_for_later,
         [KV_OP_CHECK_IMPORT] = check_import,
         [KV_OP_STAGE_REMOVE] = stage_remove,
         [KV_OP_STAGE_FORK] = kv_handle_stage_fork,

@@ -1,4 +1,5 @@
 /* Each rank's part in a receive. */
+#include "pool/host_tier.h"
 #include "transfer/fetch.h"
 #include "transfer/locate.h"
 
@@ -21,6 +22,7 @@ static kv_status stage_engines(struct kv_session *session)
     const char *id = kv_get_text(&session->request);
     kv_get_nonce(&session->request);
     kv_get_shape(&session->request, &shape, &pool->layout);
+    kv_get(&session->request); /* an engine claims its prefix itself */
     uint64_t generation = kv_get(&session->request);
     bool may_lag = kv_get(&session->request);
     KV_TRY(kv_message_check(&session->request));
@@ -42,6 +44,27 @@ static kv_status stage_engines(struct kv_session *session)
     return status;
 }
 
+static kv_status fetch_all(const struct kv_fetch *fetch, const struct kv_sequence *sequence,
+                           struct kv_outcome *outcome)
+{
+    return fetch->supply.streaming || sequence->arrived ? kv_fetch_in_steps(fetch, sequence->arrived, outcome)
+                                                        : kv_fetch(fetch, outcome);
+}
+
+/* Blocks from the host tier arrive meanwhile. Verifying covers the reused blocks too, so it comes last. */
+static kv_status fetch_the_rest(kv_pool *pool, const struct kv_fetch *whole,
+                                const struct kv_sequence *sequence, struct kv_outcome *outcome)
+{
+    struct kv_fetch fetch = *whole;
+    fetch.route.scope.reused_tokens = sequence->reused_tokens;
+    fetch.supply.verify = false;
+    KV_TRY(fetch_all(&fetch, sequence, outcome));
+    KV_TRY(kv_sequence_await_moves(pool, sequence, fetch.deadline));
+    fetch = *whole;
+    fetch.only_compares = true;
+    return fetch.supply.verify ? kv_fetch(&fetch, outcome) : KV_OK;
+}
+
 static kv_status pull_into(struct kv_session *session, struct kv_sequence *sequence,
                            struct kv_outcome *outcome)
 {
@@ -61,9 +84,9 @@ static kv_status pull_into(struct kv_session *session, struct kv_sequence *seque
     kv_status status = kv_get_supply(&session->request, &pool->layout, &fetch.supply);
 
     if (!status)
-        status = fetch.supply.streaming || sequence->arrived
-                     ? kv_fetch_in_steps(&fetch, sequence->arrived, outcome)
-                     : kv_fetch(&fetch, outcome);
+        status = sequence->reused_blocks && !sequence->by_engine
+                     ? fetch_the_rest(pool, &fetch, sequence, outcome)
+                     : fetch_all(&fetch, sequence, outcome);
     kv_supply_free(&fetch.supply);
     return status;
 }
@@ -75,6 +98,12 @@ static kv_status stage_pull(struct kv_session *session, bool into)
     struct kv_sequence *sequence = into ? session->change.filled : session->change.added;
     bool only_stages = session->request.cursor == session->request.size;
     kv_status status = sequence && !only_stages ? pull_into(session, sequence, &outcome) : KV_OK;
+    if (sequence && !into) {
+        /* A rank that retains nothing of the prefix has no say in its length. */
+        outcome.has_sought = sequence->shape.dp_rank == session->node->pool->share.dp_rank &&
+                             (sequence->reused_blocks || !sequence->reused_tokens);
+        outcome.reused_tokens = sequence->reused_tokens;
+    }
     kv_put_outcome(&session->reply, &outcome);
     return status;
 }

@@ -60,10 +60,12 @@ struct kv_change {
     struct kv_sequence *added;
     struct kv_sequence *filled; /* an engine's, which a receive is writing into */
     struct kv_sequence *revised;
-    struct kv_extent extent; /* that it is to have */
+    struct kv_extent extent;       /* that it is to have */
+    struct kv_sequence *relocated; /* or else its copy in the other tier */
     struct kv_sequence **removed;
     size_t removed_count;
     bool clears;
+    bool forgets; /* the prefix cache */
     struct kv_task_change *tasks;
 };
 
@@ -112,7 +114,7 @@ kv_handler kv_handle_stage_pull, kv_handle_stage_pull_into, kv_handle_spoil;
 /* An engine that waits for the change hears `why`, and the thread's sentence. */
 void kv_change_abort(kv_pool *pool, struct kv_change *change, kv_status why);
 
-/* revisions.c: forks, pops and windows, on rank 0 and on every rank. */
+/* revisions.c: forks, pops, windows and pauses, on rank 0 and on every rank. */
 kv_handler kv_handle_fork, kv_handle_revise, kv_handle_stage_fork, kv_handle_stage_revise;
 void kv_revision_end(kv_pool *pool, struct kv_change *change, bool commits);
 

@@ -122,7 +122,7 @@ static kv_status settle_first_token(struct receive *receive)
     return KV_OK;
 }
 
-static kv_status claim_and_reserve(struct receive *receive)
+static kv_status make_claim(struct receive *receive)
 {
     struct kv_session *session = receive->session;
     const kv_layout *layout = &session->node->pool->layout;
@@ -139,17 +139,18 @@ static kv_status claim_and_reserve(struct receive *receive)
     receive->as = receive->is_renamed ? receive->as : claim->id;
     if (into && receive->dp_rank == KV_ANY_DP_RANK && layout->dp_size > 1)
         KV_TRY(find_engines_group(receive));
-    KV_TRY(kv_shape_settle(&claim->shape, layout,
-                           (kv_numbers){&receive->dp_rank, receive->dp_rank != KV_ANY_DP_RANK}));
-    return kv_arrival_begin(&receive->arrival, session, receive->as, &claim->shape, claim->supply.first_token,
-                            into, "receiving");
+    return kv_shape_settle(&claim->shape, layout,
+                           (kv_numbers){&receive->dp_rank, receive->dp_rank != KV_ANY_DP_RANK});
 }
 
 static kv_status carry_by_convoy(struct receive *receive)
 {
     struct kv_arrival *arrival = &receive->arrival;
     KV_TRY(kv_arrival_reserve(arrival));
-    return kv_convoy_carry(arrival->round.node, &receive->claim, arrival->round.own.change.added,
+    uint32_t reused[KV_MAX_RANKS];
+    for (uint32_t rank = 0; rank < arrival->round.size; rank++)
+        reused[rank] = kv_get_at_most(kv_round_reply(&arrival->round, rank), KV_MAX_TOKENS);
+    return kv_convoy_carry(arrival->round.node, &receive->claim, arrival->round.own.change.added, reused,
                            arrival->round.deadline);
 }
 
@@ -233,14 +234,36 @@ static void finish(struct receive *receive)
                                          deadline) == KV_OK);
 }
 
+static kv_status reserve_and_pull(struct receive *receive, bool reuses)
+{
+    struct kv_claim *claim = &receive->claim;
+    receive->arrival = (struct kv_arrival){.reuses = reuses};
+    receive->outcome = (struct kv_outcome){0};
+    KV_TRY(kv_arrival_begin(&receive->arrival, receive->session, receive->as, &claim->shape,
+                            claim->supply.first_token, receive->flags & KV_INTO, "receiving"));
+    if (claim->supply.streaming)
+        KV_TRY(stage_first(receive));
+    return pull(receive);
+}
+
+/* The same tokens can give slightly other values, and one who verifies wants the sender's very bytes. */
+static kv_status bring_in(struct receive *receive)
+{
+    bool reuses = receive->session->node->pool->grain && receive->claim.shape.ids.count &&
+                  !(receive->flags & (KV_INTO | KV_NO_REUSE));
+    kv_status status = reserve_and_pull(receive, reuses);
+    if (status != KV_DAMAGED || !reuses || !(receive->flags & KV_VERIFY))
+        return status;
+    kv_arrival_end(&receive->arrival, status);
+    return reserve_and_pull(receive, false);
+}
+
 static kv_status run(struct receive *receive)
 {
     KV_TRY(kv_node_check_serving(receive->session->node));
     KV_TRY(reach_sender(receive));
-    KV_TRY(claim_and_reserve(receive));
-    if (receive->claim.supply.streaming)
-        KV_TRY(stage_first(receive));
-    KV_TRY(pull(receive));
+    KV_TRY(make_claim(receive));
+    KV_TRY(bring_in(receive));
 
     receive->arrival.phase = "confirming";
     KV_TRY_IN(kv_claim_confirm(&receive->claim, receive->session->deadline), "the sending pool %s",

@@ -1,5 +1,9 @@
-/* A client's forks, pops and windows. None of them takes a page, so staging one is only checking it. */
+/* A client's forks, pops, windows and pauses. Only the last take pages, so staging the others is checking
+ * them. */
+#include "pool/host_tier.h"
 #include "transfer/locate.h"
+
+#include <string.h>
 
 static kv_status reply_with_shape(struct kv_session *session, struct kv_shape shape)
 {
@@ -41,20 +45,32 @@ kv_status kv_handle_stage_fork(struct kv_session *session)
     return status || !parent ? status : reply_with_shape(session, (*child)->shape);
 }
 
-static kv_status check_revision_locked(kv_pool *pool, struct kv_sequence *sequence,
-                                       struct kv_message *request, struct kv_extent *extent)
+static kv_status begin_relocation_locked(kv_pool *pool, struct kv_sequence *sequence, bool pauses,
+                                         struct kv_change *change)
 {
-    bool pops = kv_get(request);
+    KV_TRY(kv_pool_check_has_tier(pool));
+    if (!sequence->is_paused || sequence->user)
+        KV_TRY(kv_sequence_check_free_locked(pool, sequence, false));
+    return sequence->is_paused == pauses
+               ? KV_OK
+               : kv_sequence_derive_locked(pool, sequence, sequence->id, &change->extent, &change->relocated);
+}
+
+static kv_status check_revision_locked(kv_pool *pool, struct kv_sequence *sequence,
+                                       struct kv_message *request, struct kv_change *change)
+{
+    enum kv_revision revision = kv_get_at_most(request, KV_RESUME);
     uint64_t count = kv_get(request);
     uint64_t sinks = kv_get(request);
     KV_TRY(kv_message_check(request));
     if (sequence->is_engines)
         return kv_fail(KV_DENIED, "an engine is working on '%s'; fork it, and change the fork", sequence->id);
+    change->extent = sequence->shape.extent;
+    if (revision == KV_PAUSE || revision == KV_RESUME)
+        return begin_relocation_locked(pool, sequence, revision == KV_PAUSE, change);
     KV_TRY(kv_sequence_check_free_locked(pool, sequence, false));
-    KV_TRY(pops ? kv_sequence_popped_locked(pool, sequence, count, extent)
-                : kv_sequence_windowed_locked(pool, sequence, count, sinks, extent));
-    sequence->user = KV_A_CLIENT;
-    return KV_OK;
+    return revision == KV_POP ? kv_sequence_popped_locked(pool, sequence, count, &change->extent)
+                              : kv_sequence_windowed_locked(pool, sequence, count, sinks, &change->extent);
 }
 
 kv_status kv_handle_stage_revise(struct kv_session *session)
@@ -67,13 +83,15 @@ kv_status kv_handle_stage_revise(struct kv_session *session)
     if (!sequence)
         return KV_OK;
     pthread_mutex_lock(&pool->lock);
-    kv_status status =
-        kv_pool_unlock(pool, check_revision_locked(pool, sequence, &session->request, &change->extent));
-    if (status) {
+    kv_status status = check_revision_locked(pool, sequence, &session->request, change);
+    sequence->user = status ? sequence->user : KV_A_CLIENT;
+    if (kv_pool_unlock(pool, status)) {
         kv_sequence_release(pool, sequence);
         return status;
     }
     change->revised = sequence;
+    if (change->relocated)
+        KV_TRY(kv_sequence_move_across(pool, change->relocated, session->deadline));
     struct kv_shape shape = sequence->shape;
     shape.extent = change->extent;
     return reply_with_shape(session, shape);
@@ -81,13 +99,19 @@ kv_status kv_handle_stage_revise(struct kv_session *session)
 
 void kv_revision_end(kv_pool *pool, struct kv_change *change, bool commits)
 {
-    if (!change->revised)
+    struct kv_sequence *sequence = change->revised;
+    if (!sequence)
         return;
     pthread_mutex_lock(&pool->lock);
-    if (commits)
-        kv_sequence_narrow_locked(pool, change->revised, &change->extent);
-    change->revised->user = KV_NO_USER;
-    kv_sequence_release_locked(pool, change->revised);
+    if (commits && change->relocated) {
+        kv_sequence_swap_pages(pool, sequence, change->relocated);
+        change->relocated->used_until = sequence->used_until;
+    } else if (commits && memcmp(&change->extent, &sequence->shape.extent, sizeof change->extent) != 0) {
+        kv_sequence_narrow_locked(pool, sequence, &change->extent);
+    }
+    sequence->user = KV_NO_USER;
+    kv_sequence_release_locked(pool, change->relocated);
+    kv_sequence_release_locked(pool, sequence);
     pthread_mutex_unlock(&pool->lock);
 }
 

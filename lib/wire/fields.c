@@ -70,6 +70,7 @@ void kv_put_scope(struct kv_message *message, const struct kv_scope *scope)
     put_range(message, scope->layers);
     put_range(message, scope->tokens);
     kv_put(message, scope->roles);
+    kv_put(message, scope->reused_tokens);
 }
 
 struct kv_scope kv_get_scope(struct kv_message *message)
@@ -78,6 +79,7 @@ struct kv_scope kv_get_scope(struct kv_message *message)
     scope.layers = get_range(message, KV_MAX_LAYERS);
     scope.tokens = get_range(message, KV_MAX_TOKENS);
     scope.roles = kv_get_at_most(message, KV_ALL_ROLES);
+    scope.reused_tokens = kv_get_at_most(message, KV_MAX_TOKENS);
     return scope;
 }
 

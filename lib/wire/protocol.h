@@ -7,6 +7,8 @@
 
 #define KV_MOST_AWAITED 2 /* layers in one KV_OP_AWAIT */
 
+enum kv_revision { KV_SET_WINDOW, KV_POP, KV_PAUSE, KV_RESUME };
+
 enum kv_op {
     /* The first on a connection. */
     KV_OP_HELLO = 1, /* version -> instance, rank */
@@ -27,7 +29,7 @@ enum kv_op {
     KV_OP_GET_MANIFEST, /* task -> manifest, which is a hash and rows */
     KV_OP_READ_ROW,     /* task, hash, layer, module -> bytes */
 
-    /* From the rank that leads a convoy. A leg is a peer's place and its share. */
+    /* From the rank that leads a convoy. A leg is a peer's place, its share, and the reused tokens. */
     KV_OP_NCCL_PREPARE,
     KV_OP_NCCL_JOIN,      /* id, size, place, staging bytes */
     KV_OP_NCCL_TAKE_TURN, /* to rank 0; a turn ends with its connection too */
@@ -42,19 +44,19 @@ enum kv_op {
     KV_OP_EXTEND,      /* offer, lease */
     KV_OP_UNPIN,       /* offers */
 
-    KV_OP_STAGE_FILL,      /* id, origin, shape, seed */
-    KV_OP_STAGE_PULL,      /* id, origin, shape, and a supply unless it is only to stage -> outcome */
-    KV_OP_STAGE_PULL_INTO, /* the same, with a generation and whether ranks may lag after the shape */
-    KV_OP_STAGE_IMPORT,    /* id, origin, shape */
+    KV_OP_STAGE_FILL,      /* id, origin, shape, reuses, seed */
+    KV_OP_STAGE_PULL,      /* id, origin, shape, reuses, and any supply -> outcome */
+    KV_OP_STAGE_PULL_INTO, /* the same, with a generation and whether ranks may lag before the supply */
+    KV_OP_STAGE_IMPORT,    /* id, origin, shape, reuses -> reused tokens */
     KV_OP_CHECK_IMPORT,    /* verify -> sums */
     KV_OP_STAGE_REMOVE,    /* names */
     KV_OP_STAGE_FORK,      /* name, child, tokens, origin, DP rank -> shape */
-    KV_OP_STAGE_REVISE,    /* name, pops, tokens, sinks -> shape */
+    KV_OP_STAGE_REVISE,    /* name, revision, tokens, sinks -> shape */
     KV_OP_STAGE_LOAD,      /* load, tasks to spare, task, flags, manifest -> standing, bytes, victims */
     KV_OP_STAGE_VICTIMS,   /* tasks -> whether each must stay */
     KV_OP_CHECK_LOAD,
-    KV_OP_STAGE_TASK, /* task, verb -> standing */
-    KV_OP_STAGE_CLEAR,
+    KV_OP_STAGE_TASK,  /* task, verb -> standing */
+    KV_OP_STAGE_CLEAR, /* sequences too */
     KV_OP_COMMIT,
     KV_OP_ABORT,      /* status, sentence */
     KV_OP_SUM,        /* name -> sum */
@@ -81,10 +83,10 @@ enum kv_op {
     KV_OP_END_IMPORT,   /* complete, verify, sum -> sum */
     KV_OP_FILL,         /* id, shape, seed */
     KV_OP_FORK,         /* parent, child, tokens -> shape */
-    KV_OP_REVISE,       /* id, pops, tokens to lose or to keep, sinks -> shape */
+    KV_OP_REVISE,       /* id, revision, tokens to lose or to keep, sinks -> shape */
     KV_OP_REMOVE,       /* ids */
     KV_OP_CANCEL,       /* id */
-    KV_OP_CLEAR,
+    KV_OP_CLEAR,        /* sequences too, and not only the prefix cache */
     KV_OP_STOP,
     KV_OP_LORA_MODEL,    /* -> `lora.model` */
     KV_OP_DESCRIBE_LORA, /* -> `lora` */

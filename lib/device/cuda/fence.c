@@ -43,6 +43,11 @@ kv_status kv_cuda_test_fence(struct kv_device *device, struct kv_fence *fence, b
     KV_RETURN_ENTERED(device, query(device, (CUevent)fence, passed));
 }
 
+kv_status kv_cuda_follow_fence(struct kv_device *device, void *stream, struct kv_fence *fence)
+{
+    KV_RETURN_ENTERED(device, KV_CUDA(device, cuStreamWaitEvent, stream, (CUevent)fence, 0));
+}
+
 void kv_cuda_drop_fence(struct kv_device *device, struct kv_fence *fence)
 {
     struct kv_visit visit;

@@ -87,6 +87,7 @@ KV_CUDA_OP(enter);
 KV_CUDA_OP(leave);
 KV_CUDA_OP(raise_fence);
 KV_CUDA_OP(test_fence);
+KV_CUDA_OP(follow_fence);
 KV_CUDA_OP(drop_fence);
 
 struct kv_cuda_grid {

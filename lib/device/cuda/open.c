@@ -192,6 +192,7 @@ static const struct kv_device_ops cuda_ops = {
     .leave = kv_cuda_leave,
     .raise_fence = kv_cuda_raise_fence,
     .test_fence = kv_cuda_test_fence,
+    .follow_fence = kv_cuda_follow_fence,
     .drop_fence = kv_cuda_drop_fence,
 };
 

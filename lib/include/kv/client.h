@@ -27,6 +27,7 @@ typedef struct kv_client_options {
 #define KV_MOVE 4U          /* remove the source once the receiver has it */
 #define KV_STREAM 8U        /* offer a sequence that its engine is still writing; see kv/layers.h */
 #define KV_REQUIRE_RDMA 32U /* fail unless RDMA carries the data */
+#define KV_NO_REUSE 64U     /* pull even the blocks that the pool has cached */
 
 /* Receive into the sequence that the engine has created, on every rank, with the sender's length, salt and
  * adapter. The engine publishes it afterwards, if it likes. After a failure it can only be removed. */
@@ -46,7 +47,7 @@ typedef struct kv_receive_options {
     const char *as;        /* default: the sender's id */
     const char *transport; /* default "auto"; any other is used or the call fails */
     kv_numbers dp_rank;    /* one value: the attention DP group; default: the layout's */
-    uint64_t flags;        /* KV_ALLOW_LOSSY, KV_VERIFY, KV_INTO, KV_REQUIRE_RDMA */
+    uint64_t flags;        /* KV_ALLOW_LOSSY, KV_VERIFY, KV_INTO, KV_REQUIRE_RDMA, KV_NO_REUSE */
     double timeout;        /* default: the client's */
 
     /* With KV_INTO. */
@@ -115,13 +116,15 @@ kv_status kv_client_export(kv_client *client, const char *id, const char *path,
 kv_status kv_client_fill(kv_client *client, const char *id, uint64_t tokens, uint64_t seed,
                          const kv_seq_options *options, kv_descriptor **result);
 
-/* As the calls of kv/sequence.h, on all ranks or on none. The child is published. The last two refuse a
+/* As the calls of kv/sequence.h, on all ranks or on none. The child is published. The others refuse a
  * sequence that an engine has changed, with KV_DENIED. */
 kv_status kv_client_fork(kv_client *client, const char *parent, const char *child, uint64_t tokens,
                          kv_descriptor **result);
 kv_status kv_client_pop(kv_client *client, const char *id, uint64_t tokens, kv_descriptor **result);
 kv_status kv_client_set_window(kv_client *client, const char *id, uint64_t size, uint64_t sinks,
                                kv_descriptor **result);
+kv_status kv_client_pause(kv_client *client, const char *id, kv_descriptor **result);
+kv_status kv_client_resume(kv_client *client, const char *id, kv_descriptor **result);
 
 /* Removes all of the sequences, or none. */
 kv_status kv_client_remove(kv_client *client, const char *const *ids, size_t count);
@@ -129,8 +132,11 @@ kv_status kv_client_remove(kv_client *client, const char *const *ids, size_t cou
 /* Ends the sequence's offers, and fails any transfer that is bringing in that id. */
 kv_status kv_client_cancel(kv_client *client, const char *id);
 
-/* Removes every sequence and cancels every offer and transfer. Adapters stay. */
+/* Removes every sequence and cached block, and cancels every offer and transfer. Adapters stay. */
 kv_status kv_client_clear(kv_client *client);
+
+/* As kv_prefix_forget_all, on all ranks. */
+kv_status kv_client_forget_prefixes(kv_client *client);
 
 /* Returns once the pool has gone and its name is free. */
 kv_status kv_client_stop(kv_client *client);

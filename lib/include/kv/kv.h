@@ -20,6 +20,7 @@
 #include <kv/lora.h>
 #include <kv/plan.h>
 #include <kv/pool.h>
+#include <kv/prefix.h>
 #include <kv/report.h>
 #include <kv/sequence.h>
 #include <kv/server.h>

@@ -91,6 +91,10 @@ typedef struct kv_capacity {
     /* How far a pop or a fork can go back: each window keeps this many more tokens, and each sequence this
      * many earlier states. */
     uint64_t history;
+
+    /* A second tier in pinned host memory, for cached blocks and paused sequences; at most one is set. */
+    uint64_t host_tokens;
+    uint64_t host_bytes; /* over all ranks */
 } kv_capacity;
 
 /* Lets a transfer or an import narrow the dtype. */

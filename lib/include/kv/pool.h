@@ -25,6 +25,7 @@ typedef struct kv_pool_options {
     uint32_t rank;
     uint32_t threads;         /* that copy; default: the usable cores, shared among the ranks */
     uint64_t multiprocessors; /* of a GPU, that libkv's kernels occupy at most; default: a quarter of them */
+    const char *eviction;     /* of cached blocks: "adaptive", the default, or "lru" */
 } kv_pool_options;
 
 /* The one piece of memory that holds all of a rank's planes. */

@@ -1,8 +1,9 @@
 /* Changing an engine's sequences between its steps. The rules of kv/pool.h hold here too. Calls on one
  * sequence must not overlap, and all ranks that hold it make the same ones. See kv-sequences(3).
  *
- * A call that changes a sequence fails with KV_BUSY while a step, a receive or a client's change has it, and
- * with KV_INVALID while it has an uncommitted tree or tokens that are reserved and not yet written. */
+ * A call that changes a sequence fails with KV_BUSY while a step, a receive or a client's change has it, or
+ * it is in the host tier; and with KV_INVALID while it has an uncommitted tree or tokens that are reserved
+ * and not yet written. */
 #ifndef KV_SEQUENCE_H
 #define KV_SEQUENCE_H
 
@@ -45,6 +46,17 @@ kv_status kv_seq_read(kv_pool *pool, const char *id, uint32_t layer, uint64_t fi
 kv_status kv_seq_write(kv_pool *pool, const char *id, uint32_t layer, uint64_t first_token,
                        const kv_layer_rows *rows, void *stream);
 
+/* Move a sequence to the pool's host tier, once the work now on `stream` is done, and back. Both take the
+ * pages that it goes to, or fail with KV_FULL, and leave the copying to the background. A paused sequence can
+ * only be resumed, offered or removed. Either does nothing the second time. KV_DISABLED without a host tier.
+ */
+kv_status kv_seq_pause(kv_pool *pool, const char *id, void *stream);
+kv_status kv_seq_resume(kv_pool *pool, const char *id);
+
+/* Waits until none of its pages is on its way between the tiers; any stream may then use them. A `timeout` of
+ * 0 only looks. After any failure but KV_TIMEOUT, the sequence can only be removed. */
+kv_status kv_seq_wait(kv_pool *pool, const char *id, double timeout);
+
 typedef struct kv_seq_info {
     size_t size;      /* set by the caller */
     uint64_t tokens;  /* without those of an open step or an uncommitted tree */
@@ -53,6 +65,8 @@ typedef struct kv_seq_info {
     uint64_t sinks;
     uint64_t encoder_tokens;
     uint64_t tree_nodes; /* that await a commit */
+    uint64_t token_ids;  /* that it knows */
+    uint64_t is_paused;
 } kv_seq_info;
 
 kv_status kv_seq_get_info(kv_pool *pool, const char *id, kv_seq_info *info);
@@ -69,7 +83,8 @@ kv_status kv_pool_get_info(kv_pool *pool, kv_pool_info *info);
 /* Of the pages that the layer shares with those like it. All recurrent states share theirs. */
 kv_status kv_pool_get_free_pages(kv_pool *pool, uint32_t layer, uint64_t *free_pages, uint64_t *total);
 
-/* Removes every sequence as kv_seq_remove does, but not those that transfers are still bringing in. */
+/* Removes every sequence as kv_seq_remove does, but not those that transfers are still bringing in; and
+ * empties the prefix cache. */
 kv_status kv_pool_clear(kv_pool *pool, void *stream);
 
 /* What a sequence without tokens has as the state KV_STATE(layer, index), in place of zeros: [heads, rows,
