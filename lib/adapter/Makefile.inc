@@ -19,6 +19,9 @@ libkv_internal_la_SOURCES += \
 	lib/adapter/adapter.h \
 	lib/adapter/model.h
 
+# A task that has been written back.
+libkv_internal_la_SOURCES += lib/adapter/exported.c lib/adapter/exported.h
+
 # Reading adapters.
 libkv_internal_la_SOURCES += \
 	lib/adapter/adapter_describe.c \
@@ -31,6 +34,7 @@ libkv_internal_la_SOURCES += \
 	lib/adapter/fill.c \
 	lib/adapter/hash.c \
 	lib/adapter/leaves.c \
+	lib/adapter/loans.c \
 	lib/adapter/open.c \
 	lib/adapter/patterns.c \
 	lib/adapter/patterns.h \

@@ -164,7 +164,8 @@ static kv_status is_square_flipped(const struct module *module, bool *is_flipped
     return KV_OK;
 }
 
-/* PEFT's stacked A is [experts, rank, in] and its B [out, rank, experts], each flattened to two axes. */
+/* PEFT's stacked A is [experts, rank, in] and its B [out, rank, experts], each flattened to two axes. The
+ * views are of a B whose experts have been moved to the front. */
 static kv_status view_stacked(struct module *module)
 {
     struct kv_peft_tensor *a = module->tensors[KV_MATRIX_A];
@@ -182,11 +183,11 @@ static kv_status view_stacked(struct module *module)
 
     module->rank = all / experts;
     if (is_flipped) {
-        module->views[KV_MATRIX_A] = (struct view){b, 0, 1, experts, all};
+        module->views[KV_MATRIX_A] = (struct view){b, 0, in * module->rank, 1, module->rank};
         module->views[KV_MATRIX_B] = (struct view){a, 0, module->rank * out, 1, out};
     } else {
         module->views[KV_MATRIX_A] = (struct view){a, 0, module->rank * in, in, 1};
-        module->views[KV_MATRIX_B] = (struct view){b, 0, 1, all, experts};
+        module->views[KV_MATRIX_B] = (struct view){b, 0, out * module->rank, module->rank, 1};
     }
     return KV_OK;
 }
@@ -208,12 +209,20 @@ static kv_status view_magnitudes(struct module *module)
     return KV_OK;
 }
 
+static kv_status move_experts_forward(const struct module *module)
+{
+    struct kv_peft_tensor *b = module->tensors[KV_MATRIX_B];
+    uint64_t experts = module->site->experts;
+    return kv_adapter_borrow_transposed(module->adapter, b->file, b->stored.offset,
+                                        b->stored.elements / experts, experts,
+                                        kv_safetensors_width(b->stored.dtype), &b->memory);
+}
+
 static kv_status view_tensors(struct module *module)
 {
-    if (module->place.expert != KV_ALL_EXPERTS)
-        KV_TRY(view_plain(module, 2));
-    else
-        KV_TRY(module->tensors[KV_MATRIX_A]->stored.rank == 3 ? view_plain(module, 3) : view_stacked(module));
+    bool has_all = module->place.expert == KV_ALL_EXPERTS;
+    bool is_stacked = has_all && module->tensors[KV_MATRIX_A]->stored.rank != 3;
+    KV_TRY(is_stacked ? view_stacked(module) : view_plain(module, has_all ? 3 : 2));
     KV_TRY(view_magnitudes(module));
 
     kv_append(module->path.text, sizeof module->path.text, "%s", module->parameter);
@@ -221,7 +230,7 @@ static kv_status view_tensors(struct module *module)
     uint32_t most = module->adapter->model->max_rank;
     if (module->rank > most)
         return kv_fail(KV_MISMATCH, "its rank is %" PRIu64 ", and max_rank is %u", module->rank, most);
-    return KV_OK;
+    return is_stacked ? move_experts_forward(module) : KV_OK;
 }
 
 /* Lines that follow one another stay in their file. */
@@ -244,7 +253,7 @@ static kv_status set_origin(const struct module *module, enum kv_matrix matrix, 
         .dtype = dtype,
         .rank = (uint32_t)module->rank,
         .scale = module->scale,
-        .memory = is_scattered ? tensor->memory + before : NULL,
+        .memory = tensor->memory ? tensor->memory + before : NULL,
         .file = tensor->file,
         .offset = tensor->stored.offset + before,
         .line_step = view.line_step,
