@@ -44,7 +44,7 @@ struct kv_content {
     struct kv_stay stays[KV_TIERS];
     struct kv_list in_uploads; /* while it waits for a thread */
     uint64_t read_until;       /* the moment until which a stream may read its device pages */
-    bool is_reset;             /* done on the device, whatever its requests */
+    struct kv_list in_recent;  /* otherwise it is done on the device, whatever its requests */
     unsigned holds;            /* keep it in the host tier, for as long as their owners like */
     unsigned readers;          /* keep it in both tiers, for the length of a call */
 
@@ -75,6 +75,7 @@ struct kv_lora_request {
     kv_request_state state;
     struct kv_load *load; /* that it waits for, or that has failed */
     bool only_follows;    /* it brought no weights, so any that reach the task will do */
+    bool has_weights;     /* from before `load`, so the engine may be reading them */
 };
 
 struct kv_load {
@@ -124,6 +125,8 @@ struct kv_lora_cache {
     struct kv_list loads; /* that wait for a thread, and have no pages yet */
     struct kv_list fills; /* likewise, but placed */
     struct kv_list uploads;
+    struct kv_list
+        recent; /* the contents that have come to the device, or been ensured, since the last reset */
     uint64_t stamp;
 };
 
@@ -178,9 +181,15 @@ static inline uint32_t kv_content_seat(const kv_lora_cache *cache, const struct 
     return content->stays[cache->last_tier].pages[0];
 }
 
+static inline void kv_content_make_recent(kv_lora_cache *cache, struct kv_content *content)
+{
+    if (kv_list_is_empty(&content->in_recent))
+        kv_list_append(&cache->recent, &content->in_recent);
+}
+
 static inline bool kv_content_is_done_on_device(const struct kv_content *content)
 {
-    return content->is_reset || !content->task->active;
+    return kv_list_is_empty(&content->in_recent) || !content->task->active;
 }
 
 static inline uint64_t kv_lora_slot_bytes(const kv_lora_cache *cache)
@@ -233,6 +242,9 @@ kv_status kv_task_check_unclaimed(const struct kv_lora_task *task);
 kv_status kv_task_check_cached(const struct kv_lora_task *task, const char *id);
 kv_status kv_task_check_evictable(const struct kv_lora_task *task, const char *id);
 
+/* The last of its loads that may yet give it other weights, or NULL. */
+struct kv_load *kv_task_find_replacement(const struct kv_lora_task *task);
+
 /* Whether weights with this hash may be the task's. *is_there says that they already are. */
 kv_status kv_task_admit(const struct kv_lora_task *task, const char *hash, uint64_t flags, bool *is_there);
 
@@ -274,6 +286,13 @@ static inline struct kv_lora_request *kv_request_find(const kv_lora_cache *cache
     return node ? KV_CONTAINER(node, struct kv_lora_request, by_id) : NULL;
 }
 
+/* Whether it has been given its task's weights, which may still be on their way into the pages. */
+static inline bool kv_request_has_weights(const struct kv_lora_request *request)
+{
+    const struct kv_load *load = request->load;
+    return request->has_weights || !load || load->is_placed || (request->only_follows && !load->task);
+}
+
 /* Frees one that is done, and leaves its task to be tidied. */
 void kv_request_set_state(kv_lora_cache *cache, struct kv_lora_request *request, kv_request_state state);
 void kv_lora_reset_now(kv_lora_cache *cache, uint64_t moment);
@@ -305,7 +324,7 @@ void *kv_lora_load_thread(void *argument);
 
 /* upload.c */
 
-/* After room has been made. */
+/* After room has been made. Wakes no thread. */
 void kv_upload_queue(kv_lora_cache *cache, struct kv_content *content);
 void kv_upload_prefetch(kv_lora_cache *cache, struct kv_lora_task *task);
 
