@@ -45,7 +45,7 @@ static double bytes_per_token(void)
 /* Keeps the points in order, and each size once. */
 static void add_point(struct replay_sweep *sweep, double blocks)
 {
-    struct replay_point point = {.blocks = (uint32_t)fmin(blocks, UINT32_MAX)};
+    struct replay_point point = {(uint32_t)blocks, .bytes = round(blocks * sweep->block_bytes)};
     size_t at = 0;
     while (at < sweep->count && sweep->points[at].blocks < point.blocks)
         at++;
@@ -60,8 +60,8 @@ static double round_size(const struct replay_sweep *sweep, int step)
 {
     static const double mantissas[] = {1, 2, 5};
     int decade = step / 3;
-    return floor(sweep->block_bytes > 0 ? ldexp(1, step) / sweep->block_bytes
-                                        : mantissas[step % 3] * pow(10, decade));
+    return sweep->block_bytes > 0 ? ldexp(1, step) / sweep->block_bytes
+                                  : mantissas[step % 3] * pow(10, decade);
 }
 
 static void add_round_sizes(struct replay_sweep *sweep)
@@ -69,7 +69,7 @@ static void add_round_sizes(struct replay_sweep *sweep)
     double blocks = 0;
     for (int step = 0; blocks < sweep->trace->distinct; step++) {
         blocks = round_size(sweep, step);
-        if (blocks * SWEEP_RATIO >= sweep->trace->distinct)
+        if (blocks >= 1 && blocks * SWEEP_RATIO >= sweep->trace->distinct)
             add_point(sweep, blocks);
     }
 }
@@ -81,6 +81,8 @@ static void add_given_size(struct replay_sweep *sweep)
     if (blocks < 1)
         usage_error("--%s leaves no room for one block of %" PRIu32 " tokens",
                     capacity.bytes ? "size" : "tokens", sweep->trace->block_tokens);
+    if (blocks > UINT32_MAX)
+        usage_error("--size has room for more than %" PRIu32 " blocks", UINT32_MAX);
     add_point(sweep, blocks);
 }
 
@@ -130,10 +132,10 @@ static void print_line(const struct replay_sweep *sweep, const struct replay_poi
     json_t *line = json_pack(
         "{ss ss sI sI so* sf sf sf so? sI ss sI}", "case", "replay", "policy", sweep->policy, "blocks",
         (json_int_t)point->blocks, "tokens", (json_int_t)point->blocks * sweep->trace->block_tokens, "bytes",
-        sweep->block_bytes > 0 ? json_integer((json_int_t)(point->blocks * sweep->block_bytes)) : NULL,
-        "hit_rate", point->hit_rate, "lru_hit_rate", point->lru_hit_rate, "optimal_hit_rate",
-        point->optimal_hit_rate, "ratio", json_real(ratio_to_lru(point)), "wrong", (json_int_t)point->wrong,
-        "baseline", BASELINE, "blocks_per_second", (json_int_t)point->blocks_per_second);
+        sweep->block_bytes > 0 ? json_integer((json_int_t)point->bytes) : NULL, "hit_rate", point->hit_rate,
+        "lru_hit_rate", point->lru_hit_rate, "optimal_hit_rate", point->optimal_hit_rate, "ratio",
+        json_real(ratio_to_lru(point)), "wrong", (json_int_t)point->wrong, "baseline", BASELINE,
+        "blocks_per_second", (json_int_t)point->blocks_per_second);
     report_line(line);
 }
 
@@ -154,7 +156,7 @@ static void print_heading(const struct replay_sweep *sweep)
 static void print_table_row(const struct replay_sweep *sweep, const struct replay_point *point)
 {
     struct cell size = sweep->block_bytes > 0
-                           ? size_cell(point->blocks * sweep->block_bytes)
+                           ? size_cell(point->bytes)
                            : count_cell((double)point->blocks * sweep->trace->block_tokens);
     printf("%11s %13s %8.1f%% %6.1f%% %7.1f%% ", count_cell(point->blocks).text, size.text,
            100 * point->hit_rate, 100 * point->lru_hit_rate, 100 * point->optimal_hit_rate);

@@ -9,6 +9,7 @@
 /* Hit rates are shares of all input tokens. */
 struct replay_point {
     uint32_t blocks;
+    double bytes; /* the size that was chosen, of which less than a block is left over */
     double hit_rate;
     double lru_hit_rate;
     double optimal_hit_rate;

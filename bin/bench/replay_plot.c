@@ -52,14 +52,9 @@ static double y_of(const struct plot *plot, double rate)
     return BOTTOM - rate / (plot->rate_step * plot->rate_steps) * (BOTTOM - TOP);
 }
 
-/* A cache is a whole number of blocks, and so a little less than the round size that it stands for. */
 static struct cell size_label(const struct replay_sweep *sweep, const struct replay_point *point)
 {
-    if (sweep->block_bytes == 0)
-        return count_cell(point->blocks);
-    double bytes = point->blocks * sweep->block_bytes;
-    double round_bytes = exp2(ceil(log2(bytes)));
-    return size_cell(round_bytes < bytes + sweep->block_bytes ? round_bytes : bytes);
+    return sweep->block_bytes > 0 ? size_cell(point->bytes) : count_cell(point->blocks);
 }
 
 /* The end of a path, with a question mark for each byte that is not printable ASCII. */

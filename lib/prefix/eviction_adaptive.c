@@ -53,6 +53,8 @@ struct evictor {
     uint64_t now; /* counts uses */
     uint64_t next_survey;
     uint64_t next_lesson;
+    uint32_t surveyed_slot; /* these two are drawn one survey ahead */
+    uint32_t surveyed_ghost;
     uint64_t random;
     struct kv_odds *odds;
     struct kv_ghosts ghosts;
@@ -115,10 +117,15 @@ static void survey(struct evictor *evictor)
 {
     const struct kv_ghosts *ghosts = &evictor->ghosts;
     uint32_t interval = evictor->slots / SURVEYS_IN_ALL_SLOTS + 1;
-    count_wait(evictor, &evictor->blocks[draw_below(evictor, evictor->slots)].history,
+    count_wait(evictor, &evictor->blocks[evictor->surveyed_slot].history,
                (float)interval * (float)evictor->slots);
-    count_wait(evictor, &ghosts->all[draw_below(evictor, ghosts->count)].history,
+    count_wait(evictor, &ghosts->all[evictor->surveyed_ghost].history,
                (float)interval * (float)ghosts->count);
+
+    evictor->surveyed_slot = draw_below(evictor, evictor->slots);
+    evictor->surveyed_ghost = draw_below(evictor, ghosts->count);
+    __builtin_prefetch(&evictor->blocks[evictor->surveyed_slot]);
+    __builtin_prefetch(&ghosts->all[evictor->surveyed_ghost]);
     evictor->next_survey = evictor->now + interval;
 }
 

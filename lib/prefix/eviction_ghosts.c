@@ -14,13 +14,17 @@ bool kv_ghosts_init(struct kv_ghosts *ghosts, uint32_t slots)
 {
     uint64_t count = kv_min(CHEAP_COUNT, kv_max(slots, 1) * MOST_FOR_A_SLOT);
     ghosts->count = (uint32_t)kv_min(kv_max(count, (uint64_t)slots * FEWEST_FOR_A_SLOT), HIGHEST_COUNT);
-    ghosts->all = calloc(ghosts->count, sizeof *ghosts->all);
-    return ghosts->all;
+
+    /* Aligned by hand, since only calloc leaves memory untouched until it is needed. */
+    char *memory = ghosts->memory = calloc(ghosts->count + SET, sizeof *ghosts->all);
+    if (memory)
+        ghosts->all = (void *)(memory + -(uintptr_t)memory % (SET * sizeof *ghosts->all));
+    return memory;
 }
 
 void kv_ghosts_free(struct kv_ghosts *ghosts)
 {
-    free(ghosts->all);
+    free(ghosts->memory);
 }
 
 static struct kv_ghost *set_of(const struct kv_ghosts *ghosts, uint64_t word)

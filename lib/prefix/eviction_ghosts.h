@@ -23,6 +23,7 @@ struct kv_ghost {
 struct kv_ghosts {
     uint32_t count;
     struct kv_ghost *all;
+    void *memory;
 };
 
 /* False without memory. */

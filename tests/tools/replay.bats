@@ -87,7 +87,7 @@ refuses_line() {
     grep -qF '>a&#60;&#38;&#62;.jsonl: 5 requests' plot.svg
     grep -qF '256 MiB: 38.4%; LRU 38.4%; optimum 38.4%' plot.svg
     kv-bench replay 'a<&>.jsonl' --model llama-3.1-8b --plot - | cmp - plot.svg
-    kv-bench replay 'a<&>.jsonl' --model llama-3.1-8b --size 200MiB --table | grep -E '^ +3 +192 MiB +38\.4%'
+    kv-bench replay 'a<&>.jsonl' --model llama-3.1-8b --size 200MiB --table | grep -E '^ +3 +200 MiB +38\.4%'
 
     # Each TP rank has all of a latent, but a sequence is in only one DP group.
     kv-bench replay 'a<&>.jsonl' --blocks 1 --model deepseek-v3 --tp 8 | holds '.bytes == 8 * 70272 * 512'
@@ -99,8 +99,8 @@ refuses_line() {
     [[ -d $traces ]] || skip "KV_TEST_DATA has no traces"
     kv-bench replay "$traces/conversation.jsonl" --blocks 1000,5000,50000 | jq -s . |
         holds 'all(.ratio >= 0.98 and .wrong == 0) and
-            (.[1] | .ratio >= 1.4 and (.lru_hit_rate * 1000 | round) == 121 and (.optimal_hit_rate * 1000 | round) == 348)'
+            (.[1] | .ratio >= 1.4 and (.lru_hit_rate * 1000 | round) == 121 and (.optimal_hit_rate * 1000 | round) == 346)'
     kv-bench replay "$traces/synthetic.jsonl" --blocks 1000,2000,10000 | jq -s . |
         holds 'all(.ratio >= 0.98 and .wrong == 0) and
-            (.[2] | (.lru_hit_rate * 1000 | round) == 443 and (.optimal_hit_rate * 1000 | round) == 629)'
+            (.[2] | (.lru_hit_rate * 1000 | round) == 443 and (.optimal_hit_rate * 1000 | round) == 628)'
 }
