@@ -18,6 +18,7 @@ struct kv_eviction_policy {
     void (*use)(void *state, uint32_t slot, struct kv_block_use use);
     void (*move)(void *state, uint32_t from, uint32_t to);
     void (*remove)(void *state, uint32_t slot, uint64_t word);
+    void (*prefetch)(const void *state, uint64_t word);
 };
 
 extern const struct kv_eviction_policy kv_adaptive_policy;

@@ -16,7 +16,7 @@ enum {
     FIRST_LESSON = 64,
     LEAST_BETWEEN_LESSONS = 2048,
     LESSONS_IN_ALL_SLOTS = 4,
-    SURVEYS_IN_ALL_SLOTS = 8192,
+    SURVEYS_IN_ALL_SLOTS = 2048,
 };
 
 /* What the latest sequence to use a block says of it. */
@@ -284,6 +284,12 @@ static void bury(void *state, uint32_t slot, uint64_t word)
     empty(&evictor->blocks[slot]);
 }
 
+static void prefetch(const void *state, uint64_t word)
+{
+    const struct evictor *evictor = state;
+    kv_ghosts_prefetch(&evictor->ghosts, word);
+}
+
 static float worth_of(const struct evictor *evictor, const struct leaf *leaf)
 {
     return kv_odds_worth(evictor->odds, leaf->class, age_of(evictor, leaf->since));
@@ -330,4 +336,5 @@ const struct kv_eviction_policy kv_adaptive_policy = {
     .use = use,
     .move = move,
     .remove = bury,
+    .prefetch = prefetch,
 };

@@ -27,9 +27,16 @@ void kv_ghosts_free(struct kv_ghosts *ghosts)
     free(ghosts->memory);
 }
 
+/* Some keys differ only in their lowest bits. */
 static struct kv_ghost *set_of(const struct kv_ghosts *ghosts, uint64_t word)
 {
-    return &ghosts->all[((word >> 32) * (ghosts->count / SET) >> 32) * SET];
+    static const uint64_t golden_ratio = 0x9e3779b97f4a7c15;
+    return &ghosts->all[((word * golden_ratio >> 32) * (ghosts->count / SET) >> 32) * SET];
+}
+
+void kv_ghosts_prefetch(const struct kv_ghosts *ghosts, uint64_t word)
+{
+    __builtin_prefetch(set_of(ghosts, word));
 }
 
 static uint32_t staleness(const struct kv_ghost *ghost, uint32_t now)

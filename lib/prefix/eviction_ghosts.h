@@ -33,5 +33,6 @@ void kv_ghosts_free(struct kv_ghosts *ghosts);
 /* `word` is 64 bits of the block's key. */
 void kv_ghosts_keep(struct kv_ghosts *ghosts, uint64_t word, struct kv_block_history history, uint32_t now);
 struct kv_block_history kv_ghosts_take(struct kv_ghosts *ghosts, uint64_t word);
+void kv_ghosts_prefetch(const struct kv_ghosts *ghosts, uint64_t word);
 
 #endif

@@ -18,6 +18,8 @@ enum { STEPS_IN_ALL_SLOTS = 64, SPANS = 32 };
 #define EVERYWHERE 1.0F
 #define NEARBY 0.7F
 #define CLOSE_BY 0.5F
+#define GUESS_IF_NEW 0.3F
+#define GUESS_IF_REUSED 0.4F
 #define FADING 0.98F
 #define NEGLIGIBLE 1e-6F
 /* At this many hits in a span, next to no block outlasts it. The limit keeps all sums finite. */
@@ -34,6 +36,7 @@ struct class
 
 struct kv_odds {
     unsigned step_bits;
+    float guessed_rates[SPANS];
     unsigned seen_count;
     uint16_t seen[CLASSES];
     struct class classes[CLASSES];
@@ -62,22 +65,24 @@ static unsigned span_of(const struct kv_odds *odds, uint32_t age)
     return (unsigned)kv_min(2 * (uint64_t)doublings + (steps >> doublings) % 2, SPANS - 1);
 }
 
+/* Without evidence, a block's chance falls with its age and rises a little with its uses: nearly LRU. */
 struct kv_odds *kv_odds_create(uint32_t slots)
 {
     struct kv_odds *odds = calloc(1, sizeof *odds);
-    if (odds)
-        odds->step_bits = bit_length(slots / STEPS_IN_ALL_SLOTS / 2);
+    if (!odds)
+        return NULL;
+    odds->step_bits = bit_length(slots / STEPS_IN_ALL_SLOTS / 2);
+    for (unsigned span = 0; span < SPANS; span++)
+        odds->guessed_rates[span] =
+            (float)span_length(span) / ((float)span_start(span + 1) + STEPS_IN_ALL_SLOTS / 4.0F);
     return odds;
 }
 
-/* Without evidence, a block's chance falls with its age and rises a little with its uses: nearly LRU. */
-static void guess_rates(struct class *class, unsigned number)
+static void guess_rates(struct kv_odds *odds, unsigned class)
 {
-    unsigned rank = number / (TAILS * GAPS);
-    float scale = rank < RANKS / 2 ? 0.3F : 0.4F;
+    float scale = class / (TAILS * GAPS) < RANKS / 2 ? GUESS_IF_NEW : GUESS_IF_REUSED;
     for (unsigned span = 0; span < SPANS; span++)
-        class->rates[span] =
-            scale * (float)span_length(span) / ((float)span_start(span + 1) + STEPS_IN_ALL_SLOTS / 4.0F);
+        odds->classes[class].rates[span] = scale * odds->guessed_rates[span];
 }
 
 /* What becomes of one block that is kept through some spans, unless it is used before their end. */
@@ -137,7 +142,7 @@ uint16_t kv_odds_classify(struct kv_odds *odds, struct kv_block_traits traits)
     if (!class->seen) {
         class->seen = true;
         odds->seen[odds->seen_count++] = number;
-        guess_rates(class, number);
+        guess_rates(odds, number);
         work_out_worths(class);
     }
     return number;
@@ -172,21 +177,26 @@ static void gather(struct evidence *restrict evidence, const struct class *restr
 /* Each span also counts in the others, by `spread` to the power of their distance. */
 static void weigh(struct evidence *evidence, float spread)
 {
-    float found_before[SPANS] = {0};
-    float predicted_before[SPANS] = {0};
-    for (unsigned span = 1; span < SPANS; span++) {
-        found_before[span] = spread * (found_before[span - 1] + evidence->found[span - 1]);
-        predicted_before[span] = spread * (predicted_before[span - 1] + evidence->predicted[span - 1]);
+    float found[SPANS];
+    float predicted[SPANS];
+    float found_near = 0;
+    float predicted_near = 0;
+    for (unsigned span = 0; span < SPANS; span++) {
+        found[span] = spread * found_near;
+        predicted[span] = spread * predicted_near;
+        found_near = found[span] + evidence->found[span];
+        predicted_near = predicted[span] + evidence->predicted[span];
     }
 
-    float found = 0;
-    float predicted = 0;
+    found_near = predicted_near = 0;
     for (unsigned span = SPANS; span--;) {
-        found = spread * found + evidence->found[span];
-        predicted = spread * predicted + evidence->predicted[span];
-        evidence->factors[span] =
-            (TRUSTED_HITS + found_before[span] + found) / (TRUSTED_HITS + predicted_before[span] + predicted);
+        found_near = spread * found_near + evidence->found[span];
+        predicted_near = spread * predicted_near + evidence->predicted[span];
+        found[span] += found_near;
+        predicted[span] += predicted_near;
     }
+    for (unsigned span = 0; span < SPANS; span++)
+        evidence->factors[span] = (TRUSTED_HITS + found[span]) / (TRUSTED_HITS + predicted[span]);
 }
 
 static void correct(struct class *restrict class, const struct evidence *restrict evidence)
@@ -247,7 +257,7 @@ void kv_odds_learn(struct kv_odds *odds)
     };
 
     for (unsigned i = 0; i < odds->seen_count; i++)
-        guess_rates(&odds->classes[odds->seen[i]], odds->seen[i]);
+        guess_rates(odds, odds->seen[i]);
     for (unsigned i = 0; i < KV_COUNT(stages); i++)
         correct_groups(odds, stages[i].grouping, stages[i].spread);
 

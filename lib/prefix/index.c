@@ -50,10 +50,24 @@ void kv_index_destroy(struct kv_index *index)
 
 uint32_t kv_index_find(const struct kv_index *index, const struct kv_block_key *key)
 {
-    uint32_t slot = kv_index_table_first(&index->table, key->words[0]);
-    while (slot != KV_NO_BLOCK && memcmp(&index->entries[slot].key, key, sizeof *key) != 0)
-        slot = kv_index_table_next(&index->table, slot);
-    return slot;
+    struct kv_index_probe probe = kv_index_table_probe(&index->table, key->words[0]);
+    for (;;) {
+        uint32_t slot = kv_index_table_next(&index->table, &probe);
+        if (slot == KV_NO_BLOCK || memcmp(&index->entries[slot].key, key, sizeof *key) == 0)
+            return slot;
+    }
+}
+
+static void prefetch(const struct kv_index *index, uint64_t word)
+{
+    __builtin_prefetch(&index->table.cells[kv_index_table_probe(&index->table, word).cell]);
+    if (index->policy->prefetch)
+        index->policy->prefetch(index->state, word);
+}
+
+void kv_index_prefetch(const struct kv_index *index, const struct kv_block_key *key)
+{
+    prefetch(index, key->words[0]);
 }
 
 const struct kv_block_key *kv_index_key(const struct kv_index *index, uint32_t slot)
@@ -125,6 +139,11 @@ void kv_index_remove(struct kv_index *index, uint32_t slot)
 uint32_t kv_index_evict(struct kv_index *index)
 {
     uint32_t slot = index->policy->choose(index->state);
+    const struct entry *victim = &index->entries[slot];
+    if (victim->last_use.parent != KV_NO_BLOCK) { /* it is the likeliest to go next */
+        __builtin_prefetch(&index->entries[victim->last_use.parent].parent_word);
+        prefetch(index, victim->parent_word);
+    }
     kv_index_hold(index, slot);
     kv_index_remove(index, slot);
     return slot;

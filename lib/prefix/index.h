@@ -1,5 +1,5 @@
-/* Finds cached blocks by their keys, and chooses which to give up. It knows a block only as a slot, which is a
- * page's number. A slot is empty, held by some sequence, or idle. The caller serialises all calls, and only
+/* Finds cached blocks by their keys, and chooses which to give up. It knows a block only as a slot, which is
+ * a page's number. A slot is empty, held by some sequence, or idle. The caller serialises all calls, and only
  * the first allocates. */
 #ifndef KV_PREFIX_INDEX_H
 #define KV_PREFIX_INDEX_H
@@ -18,11 +18,12 @@ struct kv_block_key {
 enum kv_eviction { KV_EVICT_ADAPTIVELY, KV_EVICT_LRU };
 
 /* A sequence that has found or written a block. It uses its blocks from first to last, each once, and lets go
- * of them from last to first. */
+ * of them from last to first. The alignment lets a compiler build it in registers. */
 struct kv_block_use {
-    uint32_t parent; /* the slot of the block before; KV_NO_BLOCK if there is none, or it is not cached */
-    uint32_t depth;  /* how many blocks come before */
-    uint32_t length; /* how many whole blocks the sequence is known to have, or to be about to have */
+    _Alignas(8)
+        uint32_t parent; /* the slot of the block before; KV_NO_BLOCK if there is none, or it is not cached */
+    uint32_t depth;      /* how many blocks come before */
+    uint32_t length;     /* how many whole blocks the sequence is known to have, or to be about to have */
 };
 
 struct kv_index;
@@ -32,6 +33,9 @@ void kv_index_destroy(struct kv_index *index);
 
 /* Only looks. KV_NO_BLOCK if the key is not there. */
 uint32_t kv_index_find(const struct kv_index *index, const struct kv_block_key *key);
+
+/* Says that the key will soon be sought or added. */
+void kv_index_prefetch(const struct kv_index *index, const struct kv_block_key *key);
 
 /* NULL for an empty slot. */
 const struct kv_block_key *kv_index_key(const struct kv_index *index, uint32_t slot);

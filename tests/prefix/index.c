@@ -145,29 +145,27 @@ static void random_calls_agree_with_an_array(void **state)
 }
 
 /* Whoever could read one table's hash function would still not know another's. */
-static void keys_that_share_a_bucket_do_not_in_another_table(void **state)
+static void keys_that_crowd_one_table_spread_in_another(void **state)
 {
     (void)state;
-    enum { ENTRIES = 256 };
+    enum { SLOTS = 256 };
     struct kv_index_table known;
     struct kv_index_table other;
-    assert_ok(kv_index_table_init(&known, ENTRIES));
-    assert_ok(kv_index_table_init(&other, ENTRIES));
+    assert_ok(kv_index_table_init(&known, SLOTS));
+    assert_ok(kv_index_table_init(&other, SLOTS));
 
     seed_case(0);
-    uint64_t word = 0;
-    for (uint32_t entry = 0; entry < ENTRIES; entry++) {
-        do
+    for (uint32_t slot = 0; slot < SLOTS; slot++) {
+        uint64_t word = random_bits();
+        while (kv_index_table_probe(&known, word).cell != 0)
             word = random_bits();
-        while (kv_index_table_bucket(&known, word) != known.buckets);
-        kv_index_table_add(&other, entry, word);
+        kv_index_table_add(&other, slot, word);
     }
 
-    unsigned chain = 0;
-    for (uint32_t at = kv_index_table_first(&other, word); at != KV_NO_BLOCK;
-         at = kv_index_table_next(&other, at))
-        chain++;
-    assert_in_range(chain, 1, ENTRIES / 4);
+    for (uint32_t cell = 0, run = 0; cell <= other.last; cell++) {
+        run = other.cells[cell].slot_plus_one ? run + 1 : 0;
+        assert_in_range(run, 0, SLOTS / 2);
+    }
     kv_index_table_free(&known);
     kv_index_table_free(&other);
 }
@@ -176,7 +174,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(random_calls_agree_with_an_array),
-        cmocka_unit_test(keys_that_share_a_bucket_do_not_in_another_table),
+        cmocka_unit_test(keys_that_crowd_one_table_spread_in_another),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
