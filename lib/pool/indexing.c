@@ -5,6 +5,8 @@
 #include <inttypes.h>
 #include <kv/prefix.h>
 
+#define FETCHED_AHEAD 8
+
 /* A sequence's own window changes what its tokens see, and sinks do that for a layer's window. Behind an
  * encoder, the values depend on its input, for which only an extra key can stand. */
 bool kv_shape_is_reusable(const kv_pool *pool, const struct kv_shape *shape)
@@ -44,17 +46,23 @@ static void index_blocks(kv_pool *pool, const struct kv_sequence *sequence, uint
     uint32_t first = (uint32_t)kv_max(kv_pool_whole_blocks(pool, sequence->indexed_tokens),
                                       kv_divide_up(first_slot, pool->share.tokens_per_block));
     uint32_t end = kv_pool_whole_blocks(pool, tokens);
-    struct kv_block_use use = {KV_NO_BLOCK, first, kv_pool_whole_blocks(pool, sequence->shape.ids.count)};
+    uint32_t length = kv_pool_whole_blocks(pool, sequence->shape.ids.count);
+    uint32_t parent = KV_NO_BLOCK;
     if (first > 0 && first < end) {
-        struct kv_block_key parent = kv_key_of_block(pool, sequence->transcript, first - 1);
-        use.parent = kv_index_find(pages->index, &parent);
+        struct kv_block_key key = kv_key_of_block(pool, sequence->transcript, first - 1);
+        parent = kv_index_find(pages->index, &key);
     }
-    for (; use.depth < end; use.depth++) {
-        uint32_t page = list->pages[kv_blocks_index(list->blocks, use.depth)];
-        struct kv_block_key key = kv_key_of_block(pool, sequence->transcript, use.depth);
-        use.parent = kv_pages_key(pages, page)
-                         ? page
-                         : kv_pages_cache(pages, page, &key, use, new_edition(pool, sequence));
+    for (uint32_t block = first, fetched = first; block < end; block++) {
+        for (; fetched < kv_min(end, block + (uint64_t)FETCHED_AHEAD); fetched++) {
+            struct kv_block_key key = kv_key_of_block(pool, sequence->transcript, fetched);
+            kv_index_prefetch(pages->index, &key);
+        }
+        uint32_t page = list->pages[kv_blocks_index(list->blocks, block)];
+        struct kv_block_key key = kv_key_of_block(pool, sequence->transcript, block);
+        struct kv_block_use use = {parent, block, length};
+        parent = kv_pages_key(pages, page)
+                     ? page
+                     : kv_pages_cache(pages, page, &key, use, new_edition(pool, sequence));
     }
 }
 
