@@ -42,6 +42,7 @@ dist_man_MANS = \
 	man/kv-transceiver.3 \
 	man/kv-adapter.5 \
 	man/kv-descriptor.5 \
+	man/kv-archive.5 \
 	man/kv-exchange.5 \
 	man/kv-architecture.7 \
 	man/kv-gpu.7 \
@@ -70,3 +71,4 @@ include lib/prefix/Makefile.inc
 include lib/device/lora/Makefile.inc
 include lib/group/Makefile.inc
 include lib/report/Makefile.inc
+include lib/store/Makefile.inc

@@ -19,6 +19,7 @@ libkv_tools_la_SOURCES = \
 	bin/common/progress.h \
 	bin/common/table.c \
 	bin/common/table.h \
+	bin/common/table_file.c \
 	bin/common/table_layout.c \
 	bin/common/table_lora.c \
 	bin/common/trees.c \

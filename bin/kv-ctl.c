@@ -1,5 +1,6 @@
 #include "common/cli.h"
 #include "common/output.h"
+#include "common/progress.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -53,6 +54,7 @@ static const struct tool tool = {
     "       kv-ctl POOL cancel SEQ                       end its offers and transfers\n"
     "       kv-ctl POOL forget                           empty the prefix cache\n"
     "       kv-ctl POOL clear                            remove and cancel everything\n"
+    "       kv-ctl POOL save FILE                        write all sequences to an archive, for kv-recv -i\n"
     "       kv-ctl POOL stop                             stop the pool, and wait until it has gone\n",
     {flags, client_flags},
 };
@@ -138,6 +140,14 @@ static int clear(kv_client *client, struct operands ids)
     return report(kv_client_clear(client));
 }
 
+static int save(kv_client *client, struct operands paths)
+{
+    kv_descriptor *result;
+    if (is_standard_output(paths.values[0]))
+        return report(kv_client_save(client, paths.values[0], NULL, NULL));
+    return print_result(kv_client_save(client, paths.values[0], NULL, &result), &result);
+}
+
 static int stop(kv_client *client, struct operands ids)
 {
     (void)ids;
@@ -164,6 +174,7 @@ static const struct verb {
     {"cancel", "a sequence", 1, 1, 0, 0, cancel},
     {"forget", "", 0, 0, 0, 0, forget},
     {"clear", "", 0, 0, 0, 0, clear},
+    {"save", "a file", 1, 1, 0, 0, save},
     {"stop", "", 0, 0, 0, 0, stop},
 };
 
@@ -185,7 +196,7 @@ static const struct verb *find_verb(const char *name)
         if (strcmp(name, verbs[i].name) == 0)
             return &verbs[i];
     usage_error("'%s' is none of the verbs add, fill, fork, pop, window, pause, resume, rm, cancel, forget, "
-                "clear and stop",
+                "clear, save and stop",
                 name);
 }
 
@@ -203,6 +214,10 @@ int main(int argc, char **argv)
     check_flags(verb);
     if (verb->run == pop)
         tokens = whole_operand("the number of tokens", ids.values[1]);
+    if (verb->run == save) {
+        refuse_terminal(ids.values[0]);
+        show_progress_on_a_terminal();
+    }
 
     kv_client *client = open_pool(operands.values[0]);
     int code = verb->run(client, ids);

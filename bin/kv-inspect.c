@@ -13,6 +13,7 @@
 
 static bool plan;
 static bool compare;
+static bool diff;
 static bool list;
 static bool presets;
 static bool trtllm;
@@ -24,6 +25,7 @@ static double interval;
 static const struct flag flags[] = {
     {"plan", NULL, "which rank sends how much to which (for --tokens, or 8192)", parse_bool, &plan, 0},
     {"compare", NULL, "every field in which two descriptors differ", parse_bool, &compare, 0},
+    {"diff", NULL, "where the values of two sequences differ; exits with 1 if they do", parse_bool, &diff, 0},
     {"list", NULL, "describe all running pools", parse_bool, &list, 0},
     {"presets", NULL, "list the names that --model knows", parse_bool, &presets, 0},
     {"trtllm", NULL, "read TensorRT-LLM's opaque state: raw, base64 or HTTP", parse_bool, &trtllm, 0},
@@ -40,6 +42,7 @@ static const struct tool tool = {
     "Usage: kv-inspect LAYOUT [--tokens N | --size BYTES | --rank-size BYTES]\n"
     "       kv-inspect [POOL [SEQ...] | FILE]\n"
     "       kv-inspect --plan SRC DST | --compare A B     (each a descriptor file or a pool)\n"
+    "       kv-inspect --diff A B                         (each FILE, POOL/SEQ or ARCHIVE/SEQ)\n"
     "       kv-inspect --trtllm [FILE | --plan SRC DST | --compare A B] [--model X | --kv-heads N]\n"
     "       kv-inspect --prometheus [POOL... | FILE]\n"
     "       kv-inspect --watch POOL [--interval SECONDS]\n"
@@ -91,29 +94,6 @@ static int show(const kv_descriptor *descriptor, void *unused)
 {
     (void)unused;
     return print_descriptor(descriptor);
-}
-
-/* Looks at the start of a file or a pipe without consuming it. */
-static bool peek(int fd, char *start, size_t count)
-{
-    int copy[2];
-    if (pread(fd, start, count, 0) == (ssize_t)count)
-        return true;
-    if (pipe2(copy, O_CLOEXEC) != 0)
-        return false;
-    bool seen = tee(fd, copy[1], count, 0) == (ssize_t)count && read(copy[0], start, count) == (ssize_t)count;
-    close(copy[0]);
-    close(copy[1]);
-    return seen;
-}
-
-/* A safetensors file begins with a length whose upper half is zero, which no JSON text does. */
-static bool is_cache_file(int fd, const char *path)
-{
-    char start[8];
-    const char *ending = strrchr(path, '.');
-    return (ending && strcmp(ending, ".safetensors") == 0) ||
-           (peek(fd, start, sizeof start) && memcmp(start + 4, "\0\0\0\0", 4) == 0);
 }
 
 static int describe_file(const char *path)
@@ -187,9 +167,10 @@ static void check_usage(struct operands operands)
 {
     bool layout = layout_flags_given() && !trtllm;
     bool one_state = trtllm && !plan && !compare;
-    if (plan + compare + list + presets + whole_system + prometheus + watch + one_state + layout > 1)
-        usage_error("give only one of --plan, --compare, --list, --presets, --system, --prometheus, --watch, "
-                    "--trtllm and a layout");
+    if (plan + compare + diff + list + presets + whole_system + prometheus + watch + one_state + layout > 1)
+        usage_error(
+            "give only one of --plan, --compare, --diff, --list, --presets, --system, --prometheus, --watch, "
+            "--trtllm and a layout");
     if ((plan || compare) && operands.count != 2)
         usage_error("--%s takes two %s", plan ? "plan" : "compare",
                     trtllm ? "states" : "descriptor files or pools");
@@ -217,6 +198,8 @@ int main(int argc, char **argv)
         return print_metrics(operands);
     if (watch)
         return watch_pool(operands.values[0], interval > 0 ? interval : DEFAULT_INTERVAL);
+    if (diff)
+        return describe_difference(operands);
     if (plan || compare)
         return describe_pair(operands.values, plan, trtllm);
     if (trtllm)

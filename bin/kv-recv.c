@@ -33,7 +33,7 @@ static const struct flag flags[] = {
     {"dp-rank", "N", "the attention DP group to store it in", parse_numbers, &receive.dp_rank, 0},
     {"from", "POOL", "take the sequences from this pool, without kv-send", parse_text, &from, 0},
     {"move", NULL, "with --from, remove each source afterwards", parse_bool, &move, 0},
-    {"input", "FILE", "read an exchange file; - is standard input", parse_text, &input, 'i'},
+    {"input", "FILE", "read an exchange file or an archive; - is standard input", parse_text, &input, 'i'},
     {"salt", "TEXT", "with -i, the sequence's salt", parse_text, &salt, 0},
     {0},
 };
@@ -115,6 +115,8 @@ static void check_usage(struct operands operands)
         usage_error("--salt needs -i FILE; a ticket's sequence keeps its own salt");
     if (input && (receive.transport || receive.flags & KV_REQUIRE_RDMA))
         usage_error("--transport and --require do not apply to a file");
+    if (input && strcmp(input, "-") == 0 && isatty(STDIN_FILENO))
+        usage_error("-i - reads a file from standard input, which is a terminal");
     if (!from && !input && isatty(STDIN_FILENO))
         usage_error("pipe tickets from kv-send into this, or give --from or -i");
 }

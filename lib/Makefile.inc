@@ -122,6 +122,8 @@ libkv_internal_la_SOURCES = \
 	lib/plan/box.h \
 	lib/plan/overlap.c \
 	lib/plan/overlap.h \
+	lib/plan/part.c \
+	lib/plan/part.h \
 	lib/plan/planner.c \
 	lib/plan/planner.h \
 	lib/plan/report.c \
@@ -170,6 +172,7 @@ libkv_internal_la_SOURCES = \
 	lib/pool/values.c \
 	lib/service/client.c \
 	lib/service/client.h \
+	lib/service/client_diff.c \
 	lib/service/client_export.c \
 	lib/service/client_import.c \
 	lib/service/client_lora.c \
@@ -178,16 +181,23 @@ libkv_internal_la_SOURCES = \
 	lib/service/client_offer.c \
 	lib/service/client_open.c \
 	lib/service/client_receive.c \
+	lib/service/client_save.c \
 	lib/service/addresses.c \
 	lib/service/claim_together.c \
 	lib/service/collectives.c \
 	lib/service/collectives.h \
 	lib/service/connection.c \
+	lib/service/drawing.c \
+	lib/service/drawing.h \
 	lib/service/join.c \
 	lib/service/keeper.c \
 	lib/service/pools.c \
 	lib/service/server.c \
 	lib/service/server.h \
+	lib/service/slabs.c \
+	lib/service/slabs.h \
+	lib/service/stocking.c \
+	lib/service/stocking.h \
 	lib/transceiver/crews.c \
 	lib/transceiver/events.c \
 	lib/transceiver/jobs.c \
@@ -209,24 +219,6 @@ libkv_internal_la_SOURCES = \
 	lib/step/step.h \
 	lib/step/tables.c \
 	lib/step/upload.c \
-	lib/store/archive_api.c \
-	lib/store/archive_api.h \
-	lib/store/describe.c \
-	lib/store/exchange.c \
-	lib/store/exchange.h \
-	lib/store/exchange_create.c \
-	lib/store/exchange_header.c \
-	lib/store/exchange_header.h \
-	lib/store/exchange_infer.c \
-	lib/store/exchange_open.c \
-	lib/store/inflow.c \
-	lib/store/inflow.h \
-	lib/store/npy.c \
-	lib/store/npy.h \
-	lib/store/safetensors.c \
-	lib/store/safetensors.h \
-	lib/store/unpack.c \
-	lib/store/unpack.h \
 	lib/transfer/admin.c \
 	lib/transfer/arrival.c \
 	lib/transfer/arrival.h \
@@ -256,7 +248,9 @@ libkv_internal_la_SOURCES = \
 	lib/transfer/revisions.c \
 	lib/transfer/round.c \
 	lib/transfer/round.h \
+	lib/transfer/sealing.c \
 	lib/transfer/sender.c \
+	lib/transfer/slab_data.c \
 	lib/transfer/tally.c \
 	lib/transfer/tally.h \
 	lib/transfer/task_admin.c \

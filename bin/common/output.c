@@ -8,6 +8,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 enum output_format output_format;
@@ -38,6 +39,20 @@ int print_descriptor(const kv_descriptor *descriptor)
         puts(text);
     free(text);
     return finish_output();
+}
+
+bool is_standard_output(const char *path)
+{
+    struct stat named;
+    struct stat output;
+    return strcmp(path, "-") == 0 || (stat(path, &named) == 0 && fstat(STDOUT_FILENO, &output) == 0 &&
+                                      named.st_dev == output.st_dev && named.st_ino == output.st_ino);
+}
+
+void refuse_terminal(const char *path)
+{
+    if (is_standard_output(path) && isatty(STDOUT_FILENO))
+        usage_error("an archive is not for a terminal; pipe it, or name a file");
 }
 
 int print_result(kv_status status, kv_descriptor *const *result)

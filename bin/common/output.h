@@ -14,6 +14,12 @@ bool prints_tables(void);
 int print_descriptor(const kv_descriptor *descriptor);
 int finish_output(void);
 
+/* Whether a file of that name takes the place of what the tool would print. */
+bool is_standard_output(const char *path);
+
+/* Exits if an archive of that name would land on a terminal. */
+void refuse_terminal(const char *path);
+
 /* Reports a failed call, or else prints and frees the descriptor that it gave. */
 int print_result(kv_status status, kv_descriptor *const *result);
 

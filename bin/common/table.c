@@ -139,13 +139,6 @@ static void print_ticket(const json_t *ticket)
     print_first_token(ticket);
 }
 
-static void print_file(const json_t *file)
-{
-    print_row("file", "%s, %s%s%s", text_at(file, "format"), size_cell(number_at(file, "bytes")).text,
-              json_object_get(file, "rank") ? ", one rank's part" : "",
-              is_true(file, "verified") ? ", digest verified" : "");
-}
-
 static void print_transfer(const json_t *transfer)
 {
     double bytes = number_at(transfer, "bytes");
@@ -172,6 +165,7 @@ void print_parts(const json_t *root)
         {"ticket", print_ticket}, {"transfer", print_transfer},
         {"plan", print_plan},     {"differences", print_differences},
         {"trtllm", print_trtllm}, {"system", print_system},
+        {"diff", print_diff},
     };
     for (size_t i = 0; i < sizeof parts / sizeof *parts; i++) {
         const json_t *part = json_object_get(root, parts[i].key);

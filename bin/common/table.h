@@ -37,6 +37,8 @@ void print_sizes(const json_t *sizes);
 void print_other_room(const json_t *part); /* of `sizes` or `pool`, beside the tokens */
 void print_plan(const json_t *plan);
 void print_differences(const json_t *differences);
+void print_file(const json_t *file);
+void print_diff(const json_t *diff);
 void print_pool(const json_t *pool);
 void print_lora(const json_t *lora);
 void print_adapter(const json_t *adapter);

@@ -12,11 +12,17 @@ int open_file(const char *path);
 void close_file(int fd);
 const char *file_title(const char *path);
 
+/* Whether it is an exchange file or an archive, and not descriptors. Consumes nothing of it. */
+bool is_cache_file(int fd, const char *path);
+
 /* An array of names. */
 json_t *running_pools(void);
 
 /* pair.c */
 int describe_pair(char **names, bool plan, bool from_states);
+
+/* diff.c */
+int describe_difference(struct operands operands);
 
 /* trtllm.c. Reads one state or two as trees, and settles the head counts that they leave open. */
 void read_states(char *const *paths, size_t count, json_t **states);

@@ -23,7 +23,12 @@ static void long_checksum(const void *bytes, size_t count, unsigned char sum[16]
     memcpy(sum, canonical.digest, sizeof canonical.digest);
 }
 
+static void add_to_checksum(void *state, const void *bytes, size_t count)
+{
+    XXH3_128bits_update(state, bytes, count);
+}
+
 const struct kv_cpu_kernels kv_cpu_avx2 = {
-    "avx2",       kv_avx2_copy, fence,         kv_avx2_widen,   kv_avx2_narrow,
-    kv_avx2_peak, checksum,     long_checksum, kv_avx2_largest, kv_avx2_rescale,
+    "avx2",   kv_avx2_copy,  fence,           kv_avx2_widen,   kv_avx2_narrow,  kv_avx2_peak,
+    checksum, long_checksum, add_to_checksum, kv_avx2_largest, kv_avx2_rescale,
 };

@@ -32,6 +32,9 @@ struct kv_cpu_kernels {
     /* XXH3, 128 bits, with the most significant byte first. */
     void (*long_checksum)(const void *bytes, size_t count, unsigned char sum[16]);
 
+    /* XXH3 of either length, in steps. `state` is an XXH3_state_t. */
+    void (*add_to_checksum)(void *state, const void *bytes, size_t count);
+
     /* The last two are for types of 16 or 32 bits. The largest magnitude is not finite if any value is not.
      */
     float (*largest)(kv_dtype dtype, const char *values, size_t count);

@@ -124,6 +124,11 @@ static void long_checksum(const void *bytes, size_t count, unsigned char sum[16]
     memcpy(sum, canonical.digest, sizeof canonical.digest);
 }
 
+static void add_to_checksum(void *state, const void *bytes, size_t count)
+{
+    XXH3_128bits_update(state, bytes, count);
+}
+
 /* Magnitudes order like their bits, with infinity and NaN above the rest. */
 static float largest(kv_dtype dtype, const char *values, size_t count)
 {
@@ -150,5 +155,5 @@ static void rescale(kv_dtype from_dtype, const char *from, kv_dtype to_dtype, ch
 }
 
 const struct kv_cpu_kernels kv_cpu_portable = {
-    "portable", copy, fence, widen, narrow, peak, checksum, long_checksum, largest, rescale,
+    "portable", copy, fence, widen, narrow, peak, checksum, long_checksum, add_to_checksum, largest, rescale,
 };

@@ -1,6 +1,5 @@
 #include "base/files.h"
 
-#include "base/machine.h"
 #include "base/nonce.h"
 #include "base/numbers.h"
 #include "base/text.h"
@@ -8,11 +7,9 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <libgen.h>
-#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -47,75 +44,18 @@ kv_status kv_write_at(int fd, const void *bytes, size_t count, uint64_t offset)
     return KV_OK;
 }
 
-static kv_status spool(int stream, int copy, struct kv_deadline deadline, uint64_t *size)
-{
-    uint64_t limit = kv_available_memory() / 2;
-    char buffer[64 * KV_KIB];
-    for (*size = 0; *size <= limit;) {
-        KV_TRY(kv_wait(stream, POLLIN, deadline));
-        ssize_t count = read(stream, buffer, sizeof buffer);
-        if (count == 0)
-            return KV_OK;
-        if (count < 0 && (errno == EINTR || errno == EAGAIN))
-            continue;
-        if (count < 0)
-            return kv_fail_errno("cannot read");
-        KV_TRY(kv_write_at(copy, buffer, (size_t)count, *size));
-        *size += (uint64_t)count;
-    }
-    return kv_fail(KV_NO_MEMORY, "the stream takes over half of the free memory; save it to a file first");
-}
-
-kv_status kv_open_input(const char *path, struct kv_deadline deadline, int *fd, uint64_t *size)
+kv_status kv_open_input(const char *path, int *fd)
 {
     *fd = strcmp(path, "-") == 0 ? fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 0)
                                  : open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-    if (*fd < 0)
-        return kv_fail_errno("cannot open");
-
-    struct stat about;
-    if (fstat(*fd, &about) == 0 && S_ISREG(about.st_mode)) {
-        *size = (uint64_t)about.st_size;
-        return KV_OK;
-    }
-
-    int stream = *fd;
-    *fd = memfd_create("kv-input", MFD_CLOEXEC);
-    kv_status status = *fd < 0 ? kv_fail_errno("memfd_create") : spool(stream, *fd, deadline, size);
-    close(stream);
-    if (status)
-        kv_close(fd);
-    return status;
+    return *fd < 0 ? kv_fail_errno("cannot open") : KV_OK;
 }
 
-/* Once a pipe has any room, it takes this much without blocking. */
-static kv_status pour(int file, uint64_t size, struct kv_deadline deadline)
+void kv_widen_pipe(int fd)
 {
-    char buffer[PIPE_BUF];
-    for (uint64_t done = 0; done < size;) {
-        size_t count = kv_min(size - done, sizeof buffer);
-        KV_TRY(kv_read_at(file, buffer, count, done));
-        KV_TRY(kv_wait(STDOUT_FILENO, POLLOUT, deadline));
-        ssize_t step = write(STDOUT_FILENO, buffer, count);
-        if (step < 0 && errno != EINTR && errno != EAGAIN)
-            return kv_fail_errno("cannot write");
-        done += step > 0 ? (size_t)step : 0;
-    }
-    return KV_OK;
-}
-
-kv_status kv_copy_to_output(int file, uint64_t size, struct kv_deadline deadline)
-{
-    sigset_t broken_pipe;
-    sigset_t before;
-    sigemptyset(&broken_pipe);
-    sigaddset(&broken_pipe, SIGPIPE);
-    pthread_sigmask(SIG_BLOCK, &broken_pipe, &before);
-    kv_status status = pour(file, size, deadline);
-    if (status && !sigismember(&before, SIGPIPE))
-        sigtimedwait(&broken_pipe, NULL, &(struct timespec){0});
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-    return status;
+    int bytes = fcntl(fd, F_GETPIPE_SZ);
+    if (bytes > 0 && (uint64_t)bytes < KV_MIB)
+        fcntl(fd, F_SETPIPE_SZ, (int)KV_MIB);
 }
 
 kv_status kv_draft_open(struct kv_draft *draft, const char *path, unsigned mode)

@@ -16,11 +16,11 @@ void kv_close(int *fd);
 kv_status kv_read_at(int fd, void *bytes, size_t count, uint64_t offset);
 kv_status kv_write_at(int fd, const void *bytes, size_t count, uint64_t offset);
 
-/* Opens a path, or "-", for random access. What comes from a pipe is first read into memory. */
-kv_status kv_open_input(const char *path, struct kv_deadline deadline, int *fd, uint64_t *size);
+/* Opens a path, or "-", for reading. Does not wait for a FIFO's writer. */
+kv_status kv_open_input(const char *path, int *fd);
 
-/* Writes a file's first `size` bytes to standard output. A reader that has gone raises no signal. */
-kv_status kv_copy_to_output(int file, uint64_t size, struct kv_deadline deadline);
+/* Fewer, larger steps through a pipe, if the system allows. */
+void kv_widen_pipe(int fd);
 
 /* A file being written. Where the file system allows, it has no name, so not even SIGKILL leaves litter. */
 struct kv_draft {

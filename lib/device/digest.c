@@ -1,5 +1,6 @@
 #include "device/digest.h"
 
+#include "base/json_fields.h"
 #include "device/rows.h"
 #include "plan/planner.h"
 
@@ -44,6 +45,18 @@ uint64_t kv_sum_segment(const struct kv_segment *segment, void *buffer)
     return sum;
 }
 
+uint64_t kv_sum_part(const struct kv_part *part, const kv_layout *model, char *buffer)
+{
+    struct kv_route whole = kv_whole_route(model, NULL, part->dtype);
+    uint64_t sum = 0;
+    for (kv_role role = 0; role < KV_ROLES; role++) {
+        whole.scope.roles = 1U << role;
+        struct kv_segment segment = kv_part_segment(part, &whole);
+        sum += kv_sum_segment(&segment, buffer + part->offsets[role]);
+    }
+    return sum;
+}
+
 struct summing {
     const struct kv_view *view;
     _Atomic uint64_t all;
@@ -81,4 +94,12 @@ struct kv_digest_text kv_digest_text(uint64_t sum, uint64_t tokens, kv_dtype dty
     struct kv_digest_text digest;
     snprintf(digest.text, sizeof digest.text, "xxh64:%016" PRIx64, (uint64_t)XXH64(parts, sizeof parts, 0));
     return digest;
+}
+
+json_t *kv_summed_seq_to_json(const struct kv_shape *shape, const char *id, const uint64_t *sum,
+                              kv_dtype dtype)
+{
+    json_t *seq = kv_shape_to_json(shape, id);
+    return sum ? kv_json_with_label(seq, "digest", kv_digest_text(*sum, shape->extent.tokens, dtype).text)
+               : seq;
 }

@@ -56,7 +56,7 @@ kv_status kv_format_check(uint64_t version, const char *required_feature)
     return KV_OK;
 }
 
-static kv_status check_version(const json_t *root)
+kv_status kv_format_check_json(const json_t *root)
 {
     if (!kv_json_field(root, "kv"))
         return kv_fail(KV_INVALID, "this is not a descriptor: the field kv is missing");
@@ -95,7 +95,7 @@ static kv_status check_parts(const json_t *root)
 
 static kv_status adopt(json_t *root, kv_descriptor **descriptor)
 {
-    kv_status status = check_version(root);
+    kv_status status = kv_format_check_json(root);
     if (!status)
         status = check_parts(root);
     if (!status)

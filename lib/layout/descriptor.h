@@ -21,4 +21,7 @@ kv_status kv_descriptor_wrap(json_t *root, kv_descriptor **descriptor);
 /* Refuses a format that is newer than this library, or that requires a feature which it lacks. */
 kv_status kv_format_check(uint64_t version, const char *required_feature);
 
+/* The same, from the fields `kv` and `requires`. */
+kv_status kv_format_check_json(const json_t *root);
+
 #endif

@@ -19,6 +19,7 @@ libkv_tools_la_SOURCES += \
 
 bin_kv_inspect_SOURCES += \
 	bin/inspect/inspect.h \
+	bin/inspect/diff.c \
 	bin/inspect/pair.c \
 	bin/inspect/prometheus.c \
 	bin/inspect/sources.c \

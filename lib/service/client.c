@@ -91,18 +91,19 @@ void kv_client_show_progress(kv_client *client, uint64_t bytes_done, uint64_t by
     client->progress(client->context, kv_min(bytes_done, bytes), bytes);
 }
 
+json_t *kv_client_describe_cache(const kv_client *client)
+{
+    const struct kv_roster *roster = client->link->roster;
+    json_t *root =
+        kv_json_with(kv_descriptor_root(), "cache", json_incref(json_object_get(roster->root, "cache")));
+    return kv_json_with(root, "pool", kv_json_with_label(json_object(), "name", roster->name));
+}
+
 json_t *kv_client_describe_shape(const kv_client *client, const char *id, const struct kv_shape *shape,
                                  const uint64_t *sum)
 {
-    const struct kv_roster *roster = client->link->roster;
-    json_t *seq = kv_shape_to_json(shape, id);
-    if (sum)
-        seq = kv_json_with_label(seq, "digest",
-                                 kv_digest_text(*sum, shape->extent.tokens, roster->layout->dtype).text);
-    json_t *root =
-        kv_json_with(kv_descriptor_root(), "cache", json_incref(json_object_get(roster->root, "cache")));
-    root = kv_json_with(root, "pool", kv_json_with_label(json_object(), "name", roster->name));
-    return kv_json_with(root, "seq", seq);
+    return kv_json_with(kv_client_describe_cache(client), "seq",
+                        kv_summed_seq_to_json(shape, id, sum, kv_client_layout(client)->dtype));
 }
 
 kv_status kv_client_describe(kv_client *client, kv_descriptor **descriptor)

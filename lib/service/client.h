@@ -2,7 +2,7 @@
 #ifndef KV_SERVICE_CLIENT_H
 #define KV_SERVICE_CLIENT_H
 
-#include "transfer/fetch.h"
+#include "transfer/claim.h"
 #include "transfer/watch.h"
 
 #include <kv/client.h>
@@ -82,6 +82,12 @@ kv_status kv_client_pin(kv_client *client, const char *id, const struct kv_offer
 kv_status kv_client_describe_offer(kv_client *client, const char *id, const struct kv_offering *offering,
                                    struct kv_nonce offer, kv_descriptor **ticket);
 
+/* Makes the client the receiver of one of its own pool's sequences, for as long as the deadline allows. The
+ * claim is to be let go even after a failure, which the second call passes through. */
+kv_status kv_client_claim(kv_client *client, const char *id, uint32_t dp_rank, uint64_t flags,
+                          struct kv_deadline deadline, struct kv_claim *claim);
+kv_status kv_client_let_go(kv_client *client, struct kv_claim *claim, kv_status status);
+
 /* Renews an offer, or with no lease withdraws it. */
 kv_status kv_client_amend(kv_client *client, struct kv_nonce offer, int64_t lease);
 
@@ -105,7 +111,14 @@ kv_status kv_receiving_run(kv_client *client, struct kv_receiving *receiving, kv
 /* In place of that: has the pool tell the sender and the engine why it will not take place. */
 void kv_receiving_decline(kv_client *client, struct kv_receiving *receiving, const struct kv_failure *why);
 
-/* A descriptor's tree with `cache`, `pool.name` and `seq`. `sum` may be NULL. */
+/* client_save.c: kv_client_export, for a name that is not an exchange file's. */
+kv_status kv_client_export_archive(kv_client *client, const char *id, const char *path, uint64_t flags,
+                                   kv_descriptor **result);
+
+/* A descriptor's tree with `cache` and `pool.name`. */
+json_t *kv_client_describe_cache(const kv_client *client);
+
+/* The same with `seq`. `sum` may be NULL. */
 json_t *kv_client_describe_shape(const kv_client *client, const char *id, const struct kv_shape *shape,
                                  const uint64_t *sum);
 

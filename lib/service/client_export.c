@@ -5,8 +5,6 @@
 #include "layout/descriptor.h"
 #include "service/client.h"
 #include "store/exchange.h"
-#include "transfer/claim.h"
-#include "transport/mapped.h"
 
 #include <stdio.h>
 
@@ -81,18 +79,8 @@ static kv_status choose_share(struct writing *writing)
 
 static kv_status claim_sequence(struct writing *writing, const char *id)
 {
-    kv_client *client = writing->client;
-    struct kv_deadline deadline = kv_deadline_within(writing->deadline, KV_DEFAULT_TIMEOUT);
-    struct kv_nonce offer;
-    struct kv_offering offering = {kv_deadline_left(writing->deadline), writing->options.flags,
-                                   .dp_rank = KV_ANY_DP_RANK, .tied = true};
-    KV_TRY(kv_client_pin(client, id, &offering, deadline, &offer));
-    client->link->holds_state = true;
-    KV_TRY(kv_claim_make(&writing->claim, client->link, offer, offer, deadline));
-    writing->claim.supply.transport =
-        !client->tcp && client->link->roster->transports & 1U << KV_SHM ? KV_SHM : KV_TLS;
-    writing->claim.supply.tcp = client->tcp || client->link->roster->hosts;
-
+    KV_TRY(kv_client_claim(writing->client, id, KV_ANY_DP_RANK, writing->options.flags, writing->deadline,
+                           &writing->claim));
     struct kv_exchange *file = writing->file;
     file->shape = writing->claim.shape;
     kv_copy_text(file->id, sizeof file->id, id);
@@ -146,19 +134,16 @@ kv_status kv_client_export(kv_client *client, const char *id, const char *path,
     KV_TRY(kv_flags_check(writing.options.flags, KV_MOVE));
     if (writing.options.flags & KV_MOVE && writing.options.rank.count)
         return kv_fail(KV_INVALID, "--move with --rank would lose what the other ranks hold");
-    if (!kv_ends_with(path, ".safetensors"))
-        return kv_fail(KV_UNSUPPORTED,
-                       "%s: this version writes only exchange files, whose names end in .safetensors", path);
+    if (!kv_is_exchange_name(path) && writing.options.rank.count)
+        return kv_fail(
+            KV_INVALID,
+            "--rank needs an exchange file, named *.safetensors; an archive has all ranks' values");
+    if (!kv_is_exchange_name(path))
+        return kv_client_export_archive(client, id, path, writing.options.flags, result);
 
     KV_TRY(kv_client_begin(client, KV_DEFAULT_FILE_TIMEOUT, &writing.deadline));
     KV_TRY(kv_exchange_allocate(&writing.file));
-    kv_status status = run(&writing, id, result);
-    if (status && writing.claim.link)
-        status = kv_claim_give_up(client->link, writing.claim.supply.offer, status);
-    kv_claim_free(&writing.claim);
+    kv_status status = kv_client_let_go(client, &writing.claim, run(&writing, id, result));
     kv_exchange_close(writing.file);
-
-    /* Nothing watches a client's peers while it is idle, so it must not keep their memory. */
-    kv_mapped_forget(&client->peers, true);
     return status;
 }

@@ -5,6 +5,7 @@
 #include "layout/descriptor.h"
 #include "layout/dtype.h"
 #include "service/client.h"
+#include "store/outflow.h"
 #include "transfer/tasks.h"
 
 #include <stdlib.h>

@@ -3,7 +3,9 @@
 #include "base/options.h"
 #include "layout/descriptor.h"
 #include "service/client.h"
+#include "transfer/node.h"
 #include "transfer/ticket.h"
+#include "transport/mapped.h"
 
 #include <time.h>
 
@@ -37,6 +39,35 @@ kv_status kv_client_pin(kv_client *client, const char *id, const struct kv_offer
     KV_TRY(kv_client_call(client, KV_OP_OFFER, deadline));
     *offer = kv_get_nonce(message);
     return kv_message_check(message);
+}
+
+kv_status kv_client_claim(kv_client *client, const char *id, uint32_t dp_rank, uint64_t flags,
+                          struct kv_deadline deadline, struct kv_claim *claim)
+{
+    const struct kv_roster *roster = client->link->roster;
+    struct kv_deadline soon = kv_deadline_within(deadline, KV_DEFAULT_TIMEOUT);
+
+    /* The lease outlasts the call, so that a timeout is not taken for its end. */
+    struct kv_offering offering = {kv_deadline_left(deadline) + 4 * KV_GRACE, flags, .dp_rank = dp_rank,
+                                   .tied = true};
+    struct kv_nonce offer;
+    KV_TRY(kv_client_pin(client, id, &offering, soon, &offer));
+    client->link->holds_state = true;
+    KV_TRY(kv_claim_make(claim, client->link, offer, offer, soon));
+    claim->supply.transport = !client->tcp && roster->transports & 1U << KV_SHM ? KV_SHM : KV_TLS;
+    claim->supply.tcp = client->tcp || roster->hosts;
+    return KV_OK;
+}
+
+kv_status kv_client_let_go(kv_client *client, struct kv_claim *claim, kv_status status)
+{
+    if (status && claim->link)
+        status = kv_claim_give_up(client->link, claim->supply.offer, status);
+    kv_claim_free(claim);
+
+    /* Nothing watches a client's peers while it is idle, so it must not keep their memory. */
+    kv_mapped_forget(&client->peers, true);
+    return status;
 }
 
 static json_t *ticket_to_json(const kv_client *client, struct kv_nonce offer,

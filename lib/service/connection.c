@@ -55,6 +55,9 @@ static kv_handler *const handlers[KV_OP_END + 1] = {
     [KV_OP_WRITE_SHARE] = kv_handle_write_share,
     [KV_OP_GET_MANIFEST] = kv_handle_get_manifest,
     [KV_OP_READ_ROW] = kv_handle_read_row,
+    [KV_OP_MAP_SLABS] = kv_handle_map_slabs,
+    [KV_OP_FILL_SLAB] = kv_handle_fill_slab,
+    [KV_OP_TAKE_SLAB] = kv_handle_take_slab,
     [KV_OP_NCCL_PREPARE] = kv_handle_nccl_prepare,
     [KV_OP_NCCL_JOIN] = kv_handle_nccl_join,
     [KV_OP_NCCL_TAKE_TURN] = kv_handle_nccl_take_turn,
@@ -75,6 +78,7 @@ static kv_handler *const handlers[KV_OP_END + 1] = {
     [KV_OP_RECEIVE] = kv_handle_receive,
     [KV_OP_DECLINE] = kv_handle_decline,
     [KV_OP_BEGIN_IMPORT] = kv_handle_begin_import,
+    [KV_OP_SEAL_IMPORT] = kv_handle_seal_import,
     [KV_OP_END_IMPORT] = kv_handle_end_import,
     [KV_OP_FILL] = kv_handle_fill,
     [KV_OP_FORK] = kv_handle_fork,
@@ -210,6 +214,7 @@ static void *run(void *argument)
     kv_task_load_end(session, kv_fail(KV_CANCELLED, "the client has gone, or has run out of time"));
     kv_sender_disconnect(session);
     kv_lanes_close(session->lanes);
+    kv_staging_destroy(&session->slabs);
     kv_convoy_leave(session);
     kv_channel_close(&connection->channel);
     kv_message_free(&session->request);

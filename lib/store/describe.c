@@ -2,30 +2,10 @@
 #include "base/json_fields.h"
 #include "layout/descriptor.h"
 #include "layout/layout_json.h"
-#include "store/exchange.h"
+#include "store/input.h"
 
 #include <kv/file.h>
 #include <stdlib.h>
-
-json_t *kv_exchange_to_json(const struct kv_exchange *file)
-{
-    json_t *about = kv_json_with_label(json_object(), "format", "exchange");
-    about = kv_json_with_count(about, "bytes", file->container.data_offset + file->container.data_bytes);
-    return *file->rank ? kv_json_with_count(about, "rank", strtoull(file->rank, NULL, 10)) : about;
-}
-
-struct summing {
-    const struct kv_exchange *file;
-    uint64_t sum;
-};
-
-static kv_status read_and_sum(void *context, const struct kv_segment *segment, void *buffer)
-{
-    struct summing *summing = context;
-    KV_TRY(kv_exchange_read(summing->file, segment, buffer));
-    summing->sum += kv_sum_segment(segment, buffer);
-    return KV_OK;
-}
 
 /* A file has a geometry and a dtype, and no split, blocks or order. */
 static json_t *geometry_to_json(const kv_layout *model)
@@ -37,29 +17,48 @@ static json_t *geometry_to_json(const kv_layout *model)
     return cache;
 }
 
-static kv_status describe(struct kv_exchange *file, const char *path, kv_descriptor **descriptor)
+static kv_status list_sequences(struct kv_input *input, char *buffer, json_t *sequences)
 {
-    KV_TRY(kv_exchange_open(file, path, NULL, kv_deadline_in(KV_DEFAULT_FILE_TIMEOUT, -1)));
-    struct kv_route route = kv_exchange_route(file);
-    struct summing summing = {file, 0};
-    KV_TRY(kv_for_each_slab(&route, read_and_sum, &summing));
-    KV_TRY(kv_exchange_check_digest(file, summing.sum));
+    for (;;) {
+        bool found;
+        KV_TRY(kv_input_next_sequence(input, &found));
+        if (!found)
+            return KV_OK;
+        struct kv_part part;
+        do
+            KV_TRY(kv_input_next_part(input, buffer, &part));
+        while (kv_range_length(part.tokens));
+        json_t *seq =
+            kv_summed_seq_to_json(&input->seq.shape, input->seq.id, &input->sum, input->model->dtype);
+        if (json_array_append_new(sequences, seq) != 0)
+            return kv_fail_memory();
+    }
+}
 
-    struct kv_digest_text digest = kv_digest_text(summing.sum, file->shape.extent.tokens, file->share.dtype);
-    json_t *about = kv_json_with(kv_exchange_to_json(file), "verified", json_boolean(*file->digest));
-    json_t *root = kv_json_with(kv_descriptor_root(), "cache", geometry_to_json(&file->model));
-    root = kv_json_with(root, "seq",
-                        kv_json_with_label(kv_shape_to_json(&file->shape, file->id), "digest", digest.text));
-    return kv_descriptor_wrap(kv_json_with(root, "file", about), descriptor);
+static kv_status describe(struct kv_input *input, json_t *sequences, kv_descriptor **descriptor)
+{
+    KV_TRY(kv_input_settle(input, NULL));
+    input->keeps_sum = true;
+    char *buffer = aligned_alloc(4 * KV_KIB, kv_input_room(input));
+    kv_status status = buffer ? list_sequences(input, buffer, sequences) : kv_fail_memory();
+    free(buffer);
+    KV_TRY(status);
+
+    json_t *root = kv_json_with(kv_descriptor_root(), "cache", geometry_to_json(input->model));
+    return kv_descriptor_wrap(kv_json_with_file(root, kv_input_to_json(input), sequences, input->holds_pool),
+                              descriptor);
 }
 
 kv_status kv_file_describe(const char *path, kv_descriptor **descriptor)
 {
     KV_REQUIRE(path);
     KV_REQUIRE(descriptor);
-    struct kv_exchange *file;
-    KV_TRY(kv_exchange_allocate(&file));
-    kv_status status = describe(file, path, descriptor);
-    kv_exchange_close(file);
-    return status ? kv_context(status, "%s", path) : KV_OK;
+    struct kv_input *input;
+    json_t *sequences = json_array();
+    kv_status status = kv_input_open(path, kv_deadline_in(KV_DEFAULT_FILE_TIMEOUT, -1), &input);
+    if (!status)
+        status = describe(input, sequences, descriptor);
+    json_decref(sequences);
+    kv_input_close(input);
+    return status;
 }

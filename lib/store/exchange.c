@@ -1,6 +1,8 @@
 /* What reading and writing an exchange file have in common: its names, and moving segments. */
 #include "store/exchange.h"
 
+#include "base/json_fields.h"
+
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -34,9 +36,15 @@ void kv_exchange_close(struct kv_exchange *file)
     kv_close(&file->input);
     kv_draft_close(&file->output);
     json_decref(file->container.header);
-    free(file->token_ids);
-    free(file->extra_keys);
+    kv_id_tensors_free(&file->ids);
     free(file);
+}
+
+json_t *kv_exchange_to_json(const struct kv_exchange *file)
+{
+    json_t *about = kv_json_with_label(json_object(), "format", "exchange");
+    about = kv_json_with_count(about, "bytes", file->container.data_offset + file->container.data_bytes);
+    return *file->rank ? kv_json_with_count(about, "rank", strtoull(file->rank, NULL, 10)) : about;
 }
 
 struct kv_route kv_exchange_route(const struct kv_exchange *file)

@@ -4,7 +4,7 @@
 
 #include "base/files.h"
 #include "device/digest.h"
-#include "store/safetensors.h"
+#include "store/id_tensors.h"
 
 /* Segments of a file are this large at most, unless one token of a layer is larger. */
 #define KV_SLAB_BYTES (4 * KV_MIB)
@@ -28,8 +28,7 @@ struct kv_exchange {
     char rank[KV_LABEL_BYTES];   /* as recorded in a file that holds one rank's part, or "" */
     int input;
     struct kv_draft output;
-    void *token_ids;
-    void *extra_keys;
+    struct kv_id_tensors ids;
     struct kv_stored stored[KV_MAX_LAYERS][KV_ROLES];
 };
 
@@ -39,6 +38,11 @@ struct kv_tensor_name {
 
 /* `index` is that of the model's layer. */
 struct kv_tensor_name kv_exchange_name(const struct kv_layer *layer, uint32_t index, kv_role role);
+
+static inline bool kv_is_exchange_name(const char *path)
+{
+    return kv_ends_with(path, ".safetensors");
+}
 
 kv_status kv_exchange_allocate(struct kv_exchange **file);
 void kv_exchange_close(struct kv_exchange *file);
@@ -55,9 +59,14 @@ typedef kv_status kv_slab_task(void *context, const struct kv_segment *segment, 
 /* Cuts a rank's route to itself into segments that can serve as slabs. */
 kv_status kv_for_each_slab(const struct kv_route *route, kv_slab_task *task, void *context);
 
+/* Reads the header from file->input. */
+kv_status kv_exchange_open(struct kv_exchange *file, uint64_t size);
+
+/* Whether it records its geometry, which must else be inferred from its tensors. */
+bool kv_exchange_has_geometry(const struct kv_exchange *file);
+
 /* Checks the file against the model; without one, takes the geometry from the file. */
-kv_status kv_exchange_open(struct kv_exchange *file, const char *path, const kv_layout *model,
-                           struct kv_deadline deadline);
+kv_status kv_exchange_settle(struct kv_exchange *file, const kv_layout *model);
 kv_status kv_exchange_read(const struct kv_exchange *file, const struct kv_segment *segment, void *buffer);
 
 /* Compares the sum of all segments with the recorded digest, if there is one. */

@@ -84,12 +84,7 @@ kv_status kv_exchange_create(struct kv_exchange *file, const char *path, unsigne
     const struct kv_ids *ids = &file->shape.ids;
     uint64_t id_bytes = (uint64_t)ids->count * ids->width;
     file->container.header = json_object();
-    if (ids->count)
-        kv_safetensors_add(&file->container, "tokens", ids->width == 8 ? "I64" : "I32", 1,
-                           &(uint64_t){ids->count});
-    if (ids->key_count)
-        kv_safetensors_add(&file->container, "extra_keys", "U8", 2,
-                           (uint64_t[]){ids->key_count, sizeof *ids->keys});
+    kv_id_tensors_add(&file->container, ids);
 
     /* Widest first, so that every tensor is aligned: the format allows no padding. */
     for (unsigned width = 4; width > 0; width /= 2)

@@ -56,47 +56,19 @@ static kv_status read_metadata(struct kv_exchange *file, const json_t *metadata)
     return KV_OK;
 }
 
-static kv_status read_whole(const struct kv_exchange *file, const struct kv_tensor *tensor, void **values)
-{
-    *values = malloc(tensor->bytes + 1);
-    return *values ? kv_read_at(file->input, *values, tensor->bytes, tensor->offset) : kv_fail_memory();
-}
-
-static kv_status read_extra_keys(struct kv_exchange *file)
-{
-    struct kv_tensor keys;
-    KV_TRY(kv_safetensors_find(&file->container, "extra_keys", &keys));
-    if (strcmp(keys.dtype, "U8") != 0 || keys.rank != 2 || keys.shape[0] > KV_MAX_EXTRA_KEYS ||
-        keys.shape[1] != sizeof(kv_extra_key))
-        return kv_fail(KV_INVALID, "the tensor extra_keys is %.20s %s, and must be U8 [up to %u keys, %zu]",
-                       keys.dtype, kv_tensor_shape_text(&keys).text, KV_MAX_EXTRA_KEYS, sizeof(kv_extra_key));
-    KV_TRY(read_whole(file, &keys, &file->extra_keys));
-    file->shape.ids.keys = file->extra_keys;
-    file->shape.ids.key_count = (uint32_t)keys.shape[0];
-    return kv_ids_check_keys(&file->shape.ids, 0);
-}
-
 /* Only a file that records its length can have fewer ids than tokens. */
 static kv_status read_token_ids(struct kv_exchange *file)
 {
-    struct kv_tensor ids;
-    KV_TRY(kv_safetensors_find(&file->container, "tokens", &ids));
-    bool integers = strcmp(ids.dtype, "I32") == 0 || strcmp(ids.dtype, "I64") == 0;
-    if (!integers || !(ids.rank == 1 || (ids.rank == 2 && ids.shape[0] == 1)))
-        return kv_fail(KV_INVALID, "the tensor tokens is %.20s %s, and must be I32 or I64 [tokens]",
-                       ids.dtype, kv_tensor_shape_text(&ids).text);
-
     struct kv_shape *shape = &file->shape;
-    if (shape->extent.tokens == UNSAID)
-        shape->extent.tokens = kv_min(ids.elements, KV_MAX_TOKENS);
-    if (ids.elements > shape->extent.tokens)
-        return kv_fail(KV_INVALID,
-                       "the tensor tokens has %" PRIu64 " ids, but the cache has %" PRIu64 " tokens",
-                       ids.elements, shape->extent.tokens);
-    KV_TRY(read_whole(file, &ids, &file->token_ids));
-    shape->ids =
-        (struct kv_ids){kv_safetensors_width(ids.dtype), (uint32_t)ids.elements, .values = file->token_ids};
-    return KV_OK;
+    KV_TRY(kv_id_tensors_find(&file->container, &file->ids, &shape->ids));
+    if (shape->extent.tokens == UNSAID && shape->ids.values)
+        shape->extent.tokens = shape->ids.count;
+    if (shape->ids.count > shape->extent.tokens)
+        return kv_fail(KV_INVALID, "the tensor tokens has %u ids, but the cache has %" PRIu64 " tokens",
+                       shape->ids.count, shape->extent.tokens);
+    for (const struct kv_id_array *array = file->ids.of; array < file->ids.of + KV_ID_ARRAYS; array++)
+        KV_TRY(kv_read_at(file->input, array->at, array->bytes, array->offset));
+    return kv_ids_check_keys(&shape->ids, 0);
 }
 
 kv_status kv_exchange_find_rows(const struct kv_exchange *file, const char *name, struct kv_tensor *tensor)
@@ -173,10 +145,8 @@ kv_status kv_exchange_read_sequence(struct kv_exchange *file)
     if (!file->share.dtype && !has_states(file))
         return kv_fail(KV_INVALID, "no tensor is named like layers.0.key, layers.0.latent or "
                                    "layers.0.state.NAME; see kv-exchange(5)");
-    if (kv_exchange_has(file, "tokens") && !*file->rank)
+    if (!*file->rank)
         KV_TRY(read_token_ids(file));
-    if (kv_exchange_has(file, "extra_keys") && !*file->rank)
-        KV_TRY(read_extra_keys(file));
     if (extent->tokens == UNSAID && !has_keys && !*file->rank)
         return kv_fail(KV_INVALID,
                        "without keys, it needs a tensor named tokens to tell its length; see kv-exchange(5)");
@@ -199,6 +169,11 @@ static kv_status read_own_model(const struct kv_exchange *file, const char *laye
         return parse_recorded_model(layers, own);
     KV_TRY(kv_layout_draft(own));
     return kv_exchange_infer_model(file, *own);
+}
+
+bool kv_exchange_has_geometry(const struct kv_exchange *file)
+{
+    return kv_json_field(our_metadata(file), "layers") != NULL;
 }
 
 kv_status kv_exchange_read_model(struct kv_exchange *file, const kv_layout *model)

@@ -143,14 +143,16 @@ static kv_status place_all(struct kv_exchange *file, json_t *unplaced)
     return KV_OK;
 }
 
-kv_status kv_exchange_open(struct kv_exchange *file, const char *path, const kv_layout *model,
-                           struct kv_deadline deadline)
+kv_status kv_exchange_open(struct kv_exchange *file, uint64_t size)
 {
-    uint64_t size;
-    KV_TRY(kv_open_input(path, deadline, &file->input, &size));
     KV_TRY(kv_safetensors_read(file->input, size, &file->container));
     KV_TRY(kv_exchange_read_sequence(file));
     KV_TRY_IN(check_window(&file->shape.extent), "metadata");
+    return KV_OK;
+}
+
+kv_status kv_exchange_settle(struct kv_exchange *file, const kv_layout *model)
+{
     if (model && *file->rank)
         return kv_fail(KV_MISMATCH, "it holds only rank %s's part of a sequence; write it without --rank",
                        file->rank);

@@ -17,7 +17,7 @@
 #define MOST_GROWTH 100
 #define GZIP_WINDOW_BITS (MAX_WBITS + 16)
 
-enum codec { PLAIN, GZIP, ZSTD, XZ, BZIP2 };
+enum codec { PLAIN, GZIP, ZSTD, XZ, BZIP2, LZ4 };
 
 struct kv_inflow {
     int fd;
@@ -82,6 +82,8 @@ static enum codec codec_of(const char *start)
         return ZSTD;
     if (memcmp(start, "\3757zXZ", 6) == 0)
         return XZ;
+    if (memcmp(start, "\x04\x22\x4d\x18", 4) == 0)
+        return LZ4;
     return memcmp(start, "BZh", 3) == 0 && memcmp(start + 4, "1AY&SY", 6) == 0 ? BZIP2 : PLAIN;
 }
 
@@ -109,6 +111,8 @@ kv_status kv_inflow_open(int fd, uint64_t allowance, struct kv_deadline deadline
     made->size = (uint64_t)about.st_size;
     made->deadline = deadline;
     made->allowance = allowance;
+    if (S_ISFIFO(about.st_mode))
+        kv_widen_pipe(fd);
     kv_status status = sniff(made);
     if (status)
         free(made);
@@ -134,6 +138,22 @@ struct kv_block kv_inflow_start(const struct kv_inflow *inflow)
 bool kv_inflow_is_compressed(const struct kv_inflow *inflow)
 {
     return inflow->codec != PLAIN;
+}
+
+const char *kv_inflow_compression(const struct kv_inflow *inflow)
+{
+    static const char *const names[] = {"", "gzip", "zstd", "xz", "bzip2", "lz4"};
+    return names[inflow->codec];
+}
+
+void kv_inflow_allow(struct kv_inflow *inflow, uint64_t bytes)
+{
+    inflow->allowance = kv_add(inflow->allowance, bytes);
+}
+
+uint64_t kv_inflow_position(const struct kv_inflow *inflow)
+{
+    return inflow->position;
 }
 
 static kv_status start_gzip(struct kv_inflow *inflow)
@@ -213,9 +233,10 @@ static kv_status start_filter(struct kv_inflow *inflow)
         return kv_fail_memory();
 
     /* A libarchive that lacks the codec warns that it would run a program instead. */
-    int support = inflow->codec == ZSTD ? api->archive_read_support_filter_zstd(inflow->filter)
-                  : inflow->codec == XZ ? api->archive_read_support_filter_xz(inflow->filter)
-                                        : api->archive_read_support_filter_bzip2(inflow->filter);
+    int support = inflow->codec == ZSTD  ? api->archive_read_support_filter_zstd(inflow->filter)
+                  : inflow->codec == XZ  ? api->archive_read_support_filter_xz(inflow->filter)
+                  : inflow->codec == LZ4 ? api->archive_read_support_filter_lz4(inflow->filter)
+                                         : api->archive_read_support_filter_bzip2(inflow->filter);
     if (support != ARCHIVE_OK)
         return kv_fail(KV_UNSUPPORTED, "this libarchive was built without the codec; decompress it first");
 
@@ -253,6 +274,15 @@ kv_status kv_inflow_next(struct kv_inflow *inflow, struct kv_block *block)
     return KV_OK;
 }
 
+kv_status kv_inflow_next_at(struct kv_inflow *inflow, char *place, size_t most, struct kv_block *block)
+{
+    if (inflow->codec != PLAIN || inflow->position < inflow->start_bytes)
+        return kv_inflow_next(inflow, block);
+    KV_TRY(kv_deadline_check(inflow->deadline));
+    block->bytes = place;
+    return read_some(inflow, place, most, &block->count);
+}
+
 kv_status kv_inflow_spool(struct kv_inflow *inflow, int *fd, uint64_t *size)
 {
     *fd = memfd_create("kv-inflow", MFD_CLOEXEC);
@@ -267,6 +297,11 @@ kv_status kv_inflow_spool(struct kv_inflow *inflow, int *fd, uint64_t *size)
         KV_TRY(kv_write_at(*fd, block.bytes, block.count, *size));
     }
     return kv_fail(KV_NO_MEMORY, "the stream takes over half of the free memory; save it to a file first");
+}
+
+uint64_t kv_inflow_size(const struct kv_inflow *inflow)
+{
+    return inflow->is_file ? inflow->size : 0;
 }
 
 bool kv_inflow_can_seek(const struct kv_inflow *inflow)

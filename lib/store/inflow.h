@@ -23,11 +23,26 @@ void kv_inflow_close(struct kv_inflow *inflow);
 struct kv_block kv_inflow_start(const struct kv_inflow *inflow);
 bool kv_inflow_is_compressed(const struct kv_inflow *inflow);
 
+/* Such as "zstd", or "". */
+const char *kv_inflow_compression(const struct kv_inflow *inflow);
+
+/* Adds to the allowance, for data that has been declared and found plausible. */
+void kv_inflow_allow(struct kv_inflow *inflow, uint64_t bytes);
+
+/* How many bytes have been read, before decompression. */
+uint64_t kv_inflow_position(const struct kv_inflow *inflow);
+
 /* The block is good until the next call. A checksum fails only at the end, so read that far. */
 kv_status kv_inflow_next(struct kv_inflow *inflow, struct kv_block *block);
 
+/* The same, but where it saves a copy, the block has at most `most` bytes and lies at `place`. */
+kv_status kv_inflow_next_at(struct kv_inflow *inflow, char *place, size_t most, struct kv_block *block);
+
 /* Copies all that is left into a file in memory, which is to be closed even after a failure. */
 kv_status kv_inflow_spool(struct kv_inflow *inflow, int *fd, uint64_t *size);
+
+/* Of a file as it lies on disk; 0 for a pipe. */
+uint64_t kv_inflow_size(const struct kv_inflow *inflow);
 
 /* As lseek, in a file that is not compressed. */
 bool kv_inflow_can_seek(const struct kv_inflow *inflow);

@@ -20,7 +20,7 @@ static const struct {
 } types[] = {
     {"F32", 4, KV_F32},           {"F16", 2, KV_F16},           {"BF16", 2, KV_BF16},
     {"F8_E4M3", 1, KV_FP8_E4M3},  {"F8_E5M2", 1, KV_FP8_E5M2},  {"I8", 1, KV_INT8},
-    {"I32", 4, KV_DTYPE_DEFAULT}, {"I64", 8, KV_DTYPE_DEFAULT},
+    {"I32", 4, KV_DTYPE_DEFAULT}, {"I64", 8, KV_DTYPE_DEFAULT}, {"U8", 1, KV_DTYPE_DEFAULT},
 };
 
 unsigned kv_safetensors_width(const char *dtype)
@@ -176,6 +176,20 @@ static kv_status check_tensors(const struct kv_safetensors *file, struct stretch
     return KV_OK;
 }
 
+static kv_status parse_header(const char *text, uint64_t length, uint64_t size, struct kv_safetensors *file)
+{
+    /* The lenient reader is slower, and is needed only to forgive or to explain. */
+    file->header = json_loadb(text, length, 0, NULL);
+    if (!file->header)
+        KV_TRY_IN(kv_json_parse(text, length, &file->header), "safetensors header");
+    file->data_offset = sizeof length + length;
+    file->data_bytes = size - file->data_offset;
+    struct stretch *stretches = calloc(json_object_size(file->header) + 1, sizeof *stretches);
+    kv_status status = stretches ? check_tensors(file, stretches) : kv_fail_memory();
+    free(stretches);
+    return status;
+}
+
 kv_status kv_safetensors_read(int fd, uint64_t size, struct kv_safetensors *file)
 {
     uint64_t length;
@@ -184,20 +198,21 @@ kv_status kv_safetensors_read(int fd, uint64_t size, struct kv_safetensors *file
     if (!text)
         return kv_fail_memory();
     kv_status status = kv_read_at(fd, text, length, sizeof length);
-
-    /* The lenient reader is slower, and is needed only to forgive or to explain. */
-    file->header = status ? NULL : json_loadb(text, length, 0, NULL);
-    if (!status && !file->header)
-        status = kv_json_parse(text, length, &file->header);
+    if (!status)
+        status = parse_header(text, length, size, file);
     free(text);
-    KV_TRY_IN(status, "safetensors header");
-
-    file->data_offset = sizeof length + length;
-    file->data_bytes = size - file->data_offset;
-    struct stretch *stretches = calloc(json_object_size(file->header) + 1, sizeof *stretches);
-    status = stretches ? check_tensors(file, stretches) : kv_fail_memory();
-    free(stretches);
     return status;
+}
+
+kv_status kv_safetensors_parse(const char *bytes, uint64_t size, uint64_t most_header_bytes,
+                               struct kv_safetensors *file)
+{
+    uint64_t length = UINT64_MAX;
+    if (size >= sizeof length)
+        memcpy(&length, bytes, sizeof length);
+    if (length > most_header_bytes || length > size - sizeof length)
+        return kv_fail(KV_DAMAGED, "its safetensors header has an impossible length");
+    return parse_header(bytes + sizeof length, length, size, file);
 }
 
 uint64_t kv_safetensors_add(struct kv_safetensors *file, const char *name, const char *dtype, unsigned rank,
@@ -218,18 +233,28 @@ uint64_t kv_safetensors_add(struct kv_safetensors *file, const char *name, const
     return offset;
 }
 
-kv_status kv_safetensors_write_header(int fd, struct kv_safetensors *file)
+kv_status kv_safetensors_measure_header(struct kv_safetensors *file)
 {
     uint64_t length = file->header ? json_dumpb(file->header, NULL, 0, JSON_COMPACT) : 0;
     file->data_offset = kv_round_up(sizeof length + length, DATA_ALIGNMENT);
-    char *start = length ? malloc(file->data_offset) : NULL;
-    if (!start)
-        return kv_fail_memory();
+    return length ? KV_OK : kv_fail_memory();
+}
 
-    length = file->data_offset - sizeof length;
+void kv_safetensors_put_header(const struct kv_safetensors *file, char *start)
+{
+    uint64_t length = file->data_offset - sizeof length;
     memset(start, ' ', file->data_offset);
     memcpy(start, &length, sizeof length);
     json_dumpb(file->header, start + sizeof length, length, JSON_COMPACT);
+}
+
+kv_status kv_safetensors_write_header(int fd, struct kv_safetensors *file)
+{
+    KV_TRY(kv_safetensors_measure_header(file));
+    char *start = malloc(file->data_offset);
+    if (!start)
+        return kv_fail_memory();
+    kv_safetensors_put_header(file, start);
     kv_status status = kv_write_at(fd, start, file->data_offset, 0);
     free(start);
     return status;

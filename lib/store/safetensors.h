@@ -27,6 +27,10 @@ struct kv_safetensors {
  * file->header. */
 kv_status kv_safetensors_read(int fd, uint64_t size, struct kv_safetensors *file);
 
+/* The same, for a file whose header lies in memory. */
+kv_status kv_safetensors_parse(const char *bytes, uint64_t size, uint64_t most_header_bytes,
+                               struct kv_safetensors *file);
+
 /* KV_NOT_FOUND if the file has no tensor of that name. */
 kv_status kv_safetensors_find(const struct kv_safetensors *file, const char *name, struct kv_tensor *tensor);
 
@@ -36,6 +40,10 @@ uint64_t kv_safetensors_add(struct kv_safetensors *file, const char *name, const
 
 /* Writes the header and sets data_offset. It may be written again if its length stays the same. */
 kv_status kv_safetensors_write_header(int fd, struct kv_safetensors *file);
+
+/* The same in two steps, for memory: the first sets data_offset, and the second fills that many bytes. */
+kv_status kv_safetensors_measure_header(struct kv_safetensors *file);
+void kv_safetensors_put_header(const struct kv_safetensors *file, char *start);
 
 /* 0 for a type that is not known here. */
 unsigned kv_safetensors_width(const char *dtype);

@@ -5,17 +5,28 @@
 #include "base/numbers.h"
 #include "store/archive_api.h"
 
+#include <inttypes.h>
 #include <locale.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 
 #define TAR_MAGIC_OFFSET 257
+#define TAR_BLOCK 512
+#define TAR_END_MARKER 1024
+#define STEP_BYTES (256 * KV_KIB)
 
 struct kv_unpacking {
     const struct kv_archive_api *api;
     struct archive *archive;
     struct kv_inflow *inflow;
     struct kv_failure failure; /* of a read that libarchive asked for */
+
+    struct kv_block fed; /* the latest */
+    uint64_t fed_bytes;
+    struct kv_range padding; /* which libarchive would skip unseen */
+    char *place;             /* where the next bytes are wanted, or NULL */
+    size_t room;
+
     char buffer[128 * KV_KIB];
 };
 
@@ -31,14 +42,33 @@ bool kv_is_archive(const struct kv_inflow *inflow)
            memcmp(kv_inflow_start(inflow).bytes + TAR_MAGIC_OFFSET, "ustar", strlen("ustar")) == 0;
 }
 
+static kv_status check_padding(const struct kv_unpacking *unpacking)
+{
+    struct kv_range fed = {unpacking->fed_bytes - unpacking->fed.count, unpacking->fed_bytes};
+    struct kv_range seen = kv_range_intersect(fed, unpacking->padding);
+    for (uint64_t at = seen.first; at < seen.end; at++)
+        if (unpacking->fed.bytes[at - fed.first])
+            return kv_fail(KV_DAMAGED,
+                           "the archive is damaged, or more follows it: byte %" PRIu64 " should be zero", at);
+    return KV_OK;
+}
+
+static kv_status fetch(struct kv_unpacking *unpacking)
+{
+    struct kv_block *fed = &unpacking->fed;
+    KV_TRY(unpacking->place ? kv_inflow_next_at(unpacking->inflow, unpacking->place, unpacking->room, fed)
+                            : kv_inflow_next(unpacking->inflow, fed));
+    unpacking->fed_bytes += fed->count;
+    return check_padding(unpacking);
+}
+
 static la_ssize_t feed(struct archive *archive, void *context, const void **bytes)
 {
     (void)archive;
     struct kv_unpacking *unpacking = context;
-    struct kv_block block = {0};
-    kv_failure_keep(&unpacking->failure, kv_inflow_next(unpacking->inflow, &block));
-    *bytes = block.bytes;
-    return unpacking->failure.status ? ARCHIVE_FATAL : (la_ssize_t)block.count;
+    kv_failure_keep(&unpacking->failure, fetch(unpacking));
+    *bytes = unpacking->fed.bytes;
+    return unpacking->failure.status ? ARCHIVE_FATAL : (la_ssize_t)unpacking->fed.count;
 }
 
 static la_int64_t seek(struct archive *archive, void *context, la_int64_t offset, int whence)
@@ -105,11 +135,10 @@ static kv_status open_archive(struct kv_unpacking *unpacking)
     return KV_OK;
 }
 
-static kv_status visit_members(struct kv_unpacking *unpacking, kv_member_visitor *visit, void *context)
+kv_status kv_untar_next(struct kv_unpacking *unpacking, struct kv_member *member)
 {
     const struct kv_archive_api *api = unpacking->api;
-    KV_TRY(open_archive(unpacking));
-    for (;;) {
+    for (*member = (struct kv_member){.unpacking = unpacking}; !member->path;) {
         struct archive_entry *entry;
         int result = api->archive_read_next_header(unpacking->archive, &entry);
         if (result == ARCHIVE_EOF)
@@ -117,13 +146,24 @@ static kv_status visit_members(struct kv_unpacking *unpacking, kv_member_visitor
         if (result != ARCHIVE_OK && result != ARCHIVE_WARN)
             return failure_of(unpacking);
 
-        struct kv_member member = {
-            .unpacking = unpacking,
-            .path = api->archive_entry_pathname(entry),
-            .is_link = api->archive_entry_hardlink(entry) || api->archive_entry_filetype(entry) == AE_IFLNK,
-        };
-        if (member.path && (member.is_link || api->archive_entry_filetype(entry) == AE_IFREG))
-            KV_TRY(visit(context, &member));
+        member->is_link =
+            api->archive_entry_hardlink(entry) || api->archive_entry_filetype(entry) == AE_IFLNK;
+        member->size = (uint64_t)api->archive_entry_size(entry);
+        if (member->is_link || api->archive_entry_filetype(entry) == AE_IFREG)
+            member->path = api->archive_entry_pathname(entry);
+    }
+    return KV_OK;
+}
+
+static kv_status visit_members(struct kv_unpacking *unpacking, kv_member_visitor *visit, void *context)
+{
+    KV_TRY(open_archive(unpacking));
+    for (;;) {
+        struct kv_member member;
+        KV_TRY(kv_untar_next(unpacking, &member));
+        if (!member.path)
+            return KV_OK;
+        KV_TRY(visit(context, &member));
     }
 }
 
@@ -147,19 +187,88 @@ static kv_status visit_in_utf8(struct kv_unpacking *unpacking, kv_member_visitor
     return status;
 }
 
+static kv_status create(struct kv_inflow *inflow, struct kv_unpacking **unpacking)
+{
+    struct kv_unpacking *made = *unpacking = calloc(1, sizeof *made);
+    if (!made)
+        return kv_fail_memory();
+    KV_TRY(kv_archive_load(&made->api));
+    made->inflow = inflow;
+    made->archive = made->api->archive_read_new();
+    return made->archive ? KV_OK : kv_fail_memory();
+}
+
+void kv_untar_close(struct kv_unpacking *unpacking)
+{
+    if (unpacking && unpacking->archive)
+        unpacking->api->archive_read_free(unpacking->archive);
+    free(unpacking);
+}
+
 kv_status kv_unpack(struct kv_inflow *inflow, kv_member_visitor *visit, void *context)
 {
-    const struct kv_archive_api *api;
-    KV_TRY(kv_archive_load(&api));
-    struct kv_unpacking *unpacking = calloc(1, sizeof *unpacking);
-    if (!unpacking)
-        return kv_fail_memory();
-    unpacking->api = api;
-    unpacking->inflow = inflow;
-    unpacking->archive = api->archive_read_new();
-    kv_status status = unpacking->archive ? visit_in_utf8(unpacking, visit, context) : kv_fail_memory();
-    if (unpacking->archive)
-        api->archive_read_free(unpacking->archive);
-    free(unpacking);
+    struct kv_unpacking *unpacking;
+    kv_status status = create(inflow, &unpacking);
+    if (!status)
+        status = visit_in_utf8(unpacking, visit, context);
+    kv_untar_close(unpacking);
     return status ? status : drain(inflow);
+}
+
+kv_status kv_untar_open(struct kv_inflow *inflow, struct kv_unpacking **unpacking)
+{
+    KV_TRY(create(inflow, unpacking));
+    const struct kv_archive_api *api = (*unpacking)->api;
+    struct archive *archive = (*unpacking)->archive;
+    if (api->archive_read_support_format_tar(archive) != ARCHIVE_OK)
+        return kv_fail_memory();
+    return api->archive_read_open2(archive, *unpacking, NULL, feed, NULL, NULL) == ARCHIVE_OK
+               ? KV_OK
+               : failure_of(*unpacking);
+}
+
+/* libarchive hands back the very bytes that it was fed, so those that were read in place need no copy. */
+static kv_status read_step(struct kv_member *member, char *bytes)
+{
+    struct kv_unpacking *unpacking = member->unpacking;
+    const void *step;
+    size_t count;
+    la_int64_t offset;
+    unpacking->place = bytes + member->done;
+    unpacking->room = kv_min(member->size - member->done, STEP_BYTES);
+    int result = unpacking->api->archive_read_data_block(unpacking->archive, &step, &count, &offset);
+    unpacking->place = NULL;
+    if (result != ARCHIVE_OK && result != ARCHIVE_EOF)
+        return failure_of(unpacking);
+    if (result == ARCHIVE_EOF || (uint64_t)offset != member->done || count > member->size - member->done)
+        return kv_fail(KV_UNSUPPORTED, "it is stored as a sparse file; pack it without tar's --sparse");
+    if (step != bytes + member->done)
+        memmove(bytes + member->done, step, count);
+    member->done += count;
+    return KV_OK;
+}
+
+kv_status kv_untar_read(struct kv_member *member, char *bytes, uint64_t least)
+{
+    struct kv_unpacking *unpacking = member->unpacking;
+    if (member->done == 0) {
+        uint64_t end = (uint64_t)unpacking->api->archive_filter_bytes(unpacking->archive, 0) + member->size;
+        unpacking->padding = (struct kv_range){end, kv_round_up(end, TAR_BLOCK)};
+        KV_TRY(check_padding(unpacking));
+    }
+    while (member->done < kv_min(least, member->size))
+        KV_TRY(read_step(member, bytes));
+    return KV_OK;
+}
+
+kv_status kv_untar_expect_end(struct kv_unpacking *unpacking)
+{
+    uint64_t least = unpacking->padding.end + TAR_END_MARKER;
+    unpacking->padding.end = UINT64_MAX;
+    KV_TRY(check_padding(unpacking));
+    do
+        KV_TRY(fetch(unpacking));
+    while (unpacking->fed.count);
+    return unpacking->fed_bytes < least ? kv_fail(KV_DAMAGED, "the archive is cut short in its end marker")
+                                        : KV_OK;
 }

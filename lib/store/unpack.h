@@ -10,6 +10,8 @@ struct kv_member {
     struct kv_unpacking *unpacking;
     const char *path; /* as the archive spells it */
     bool is_link;
+    uint64_t size; /* as a tar archive declares it */
+    uint64_t done; /* what kv_untar_read has read of that */
 };
 
 typedef kv_status kv_member_visitor(void *context, const struct kv_member *member);
@@ -21,5 +23,21 @@ kv_status kv_unpack(struct kv_inflow *inflow, kv_member_visitor *visit, void *co
 
 /* Copies the member into a file in memory. If it has over `most` bytes, *fd is -1. */
 kv_status kv_member_take(const struct kv_member *member, uint64_t most, int *fd, uint64_t *size);
+
+/* The rest reads a tar archive at the caller's pace, and lets no byte of it go unchecked. */
+
+/* *unpacking is to be closed even after a failure. */
+kv_status kv_untar_open(struct kv_inflow *inflow, struct kv_unpacking **unpacking);
+void kv_untar_close(struct kv_unpacking *unpacking);
+
+/* The next file or link. After the last, its path is NULL. */
+kv_status kv_untar_next(struct kv_unpacking *unpacking, struct kv_member *member);
+
+/* Reads on, until at least the first `least` of the member's bytes are in their places in `bytes`. It goes
+ * in steps that a core's cache can hold. */
+kv_status kv_untar_read(struct kv_member *member, char *bytes, uint64_t least);
+
+/* Makes sure that the end marker follows the member that was just read, and then nothing but zeros. */
+kv_status kv_untar_expect_end(struct kv_unpacking *unpacking);
 
 #endif

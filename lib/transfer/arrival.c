@@ -23,30 +23,47 @@ static uint64_t bytes_in_all_ranks(const kv_layout *layout, const struct kv_shap
     return bytes;
 }
 
+static kv_status take_up(struct kv_arrival *arrival, const char *id, const struct kv_shape *shape,
+                         uint64_t first_token, bool into)
+{
+    struct kv_node *node = arrival->round.node;
+    struct kv_change *change = &arrival->round.own.change;
+    KV_TRY(kv_nonce_create(&arrival->origin));
+    if (!into)
+        KV_TRY(kv_change_reserve(node->pool, change, id, shape, arrival->origin, arrival->reuses,
+                                 arrival->round.deadline));
+
+    arrival->shape = into ? shape : &change->added->shape;
+    uint64_t bytes =
+        bytes_in_all_ranks(&node->pool->layout, shape, into ? first_token : change->added->reused_tokens);
+    pthread_mutex_lock(&node->arrivals_lock);
+    arrival->bytes = bytes;
+    kv_copy_text(arrival->id, sizeof arrival->id, id);
+    arrival->pages += kv_shape_pages(shape, &node->pool->layout);
+    pthread_mutex_unlock(&node->arrivals_lock);
+    return KV_OK;
+}
+
 kv_status kv_arrival_begin(struct kv_arrival *arrival, struct kv_session *client, const char *id,
                            const struct kv_shape *shape, uint64_t first_token, bool into, const char *phase)
 {
     struct kv_node *node = client->node;
-    struct kv_sequence **added = &arrival->round.own.change.added;
     KV_TRY(kv_node_check_serving(node));
-    KV_TRY(kv_nonce_create(&arrival->origin));
     KV_TRY(kv_round_open(&arrival->round, node, client->deadline));
-    if (!into)
-        KV_TRY((arrival->reuses ? kv_sequence_reserve_reusing : kv_sequence_reserve)(
-            node->pool, id, shape, arrival->origin, client->deadline, added));
+    KV_TRY(take_up(arrival, id, shape, first_token, into));
 
-    arrival->shape = into ? shape : &(*added)->shape;
-    arrival->bytes =
-        bytes_in_all_ranks(&node->pool->layout, shape, into ? first_token : (*added)->reused_tokens);
     arrival->client = client;
-    kv_copy_text(arrival->id, sizeof arrival->id, id);
     arrival->started = kv_now();
-    arrival->pages = kv_shape_pages(shape, &node->pool->layout);
     arrival->phase = phase;
     pthread_mutex_lock(&node->arrivals_lock);
     kv_list_append(&node->arrivals, &arrival->in_node);
     pthread_mutex_unlock(&node->arrivals_lock);
     return KV_OK;
+}
+
+kv_status kv_arrival_continue(struct kv_arrival *arrival, const char *id, const struct kv_shape *shape)
+{
+    return take_up(arrival, id, shape, 0, false);
 }
 
 struct kv_message *kv_arrival_request(struct kv_arrival *arrival, uint32_t rank)

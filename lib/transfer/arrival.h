@@ -10,7 +10,7 @@ struct kv_arrival {
     struct kv_session *client;
     bool reuses; /* each rank starts from the prefix that it has cached; set before it begins */
     struct kv_nonce origin;
-    const struct kv_shape *shape; /* valid until the commit */
+    const struct kv_shape *shape; /* valid until the commit or the seal */
 
     struct kv_list in_node;
     char id[KV_LABEL_BYTES];
@@ -24,6 +24,9 @@ struct kv_arrival {
  * zeros, is to be ended even after a failure. */
 kv_status kv_arrival_begin(struct kv_arrival *arrival, struct kv_session *client, const char *id,
                            const struct kv_shape *shape, uint64_t first_token, bool into, const char *phase);
+
+/* Goes on to one more sequence, after the last has been sealed. */
+kv_status kv_arrival_continue(struct kv_arrival *arrival, const char *id, const struct kv_shape *shape);
 
 /* Starts one rank's staging request with the fields that all such requests share. */
 struct kv_message *kv_arrival_request(struct kv_arrival *arrival, uint32_t rank);

@@ -9,7 +9,7 @@ struct fetching {
     struct kv_outcome *outcome;
 };
 
-static void merge(struct kv_outcome *total, uint64_t bytes, uint64_t sum, const char *lane)
+void kv_outcome_count(struct kv_outcome *total, uint64_t bytes, uint64_t sum, const char *lane)
 {
     total->bytes += bytes;
     total->sum += sum;
@@ -79,7 +79,7 @@ static kv_status fetch_source(void *context, size_t index)
     KV_TRY_IN(pull_and_verify(fetching, &pull, &sum), "the sender's rank %u", source->peer.rank);
 
     pthread_mutex_lock(&fetching->lock);
-    merge(fetching->outcome, fetch->only_compares ? 0 : bytes, sum, pull.lane);
+    kv_outcome_count(fetching->outcome, fetch->only_compares ? 0 : bytes, sum, pull.lane);
     pthread_mutex_unlock(&fetching->lock);
     return KV_OK;
 }
@@ -178,7 +178,7 @@ void kv_add_outcome(struct kv_message *message, struct kv_outcome *total)
     uint64_t sum = kv_get(message);
     total->nanoseconds =
         (int64_t)kv_max((uint64_t)total->nanoseconds, kv_min(kv_get(message), KV_LONGEST_WAIT));
-    merge(total, bytes, sum, kv_get_text(message));
+    kv_outcome_count(total, bytes, sum, kv_get_text(message));
     bool has_sought = kv_get(message);
     uint64_t reused = kv_get(message);
     if (has_sought)

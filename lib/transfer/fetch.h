@@ -42,6 +42,8 @@ struct kv_outcome {
     uint64_t reused_tokens; /* the fewest that one of those has found */
 };
 
+void kv_outcome_count(struct kv_outcome *total, uint64_t bytes, uint64_t sum, const char *lane);
+
 /* Adds to the outcome. */
 kv_status kv_fetch(const struct kv_fetch *fetch, struct kv_outcome *outcome);
 

@@ -9,7 +9,8 @@ static kv_status begin_as_requested(struct kv_session *session, struct kv_arriva
     const char *id = kv_get_text(&session->request);
     kv_get_shape(&session->request, &shape, &session->node->pool->layout);
     KV_TRY(kv_message_check(&session->request));
-    return kv_arrival_begin(arrival, session, id, &shape, 0, false, phase);
+    return arrival->client ? kv_arrival_continue(arrival, id, &shape)
+                           : kv_arrival_begin(arrival, session, id, &shape, 0, false, phase);
 }
 
 static kv_status fill(struct kv_session *session, struct kv_arrival *arrival)
@@ -43,26 +44,34 @@ static kv_status reserve_for_import(struct kv_session *session, struct kv_arriva
     return kv_arrival_reserve(arrival);
 }
 
+static bool is_sealed(const struct kv_arrival *import)
+{
+    return import && !import->round.own.change.added;
+}
+
 kv_status kv_handle_begin_import(struct kv_session *session)
 {
-    kv_import_end(session, KV_OK);
-    session->import = calloc(1, sizeof *session->import);
+    if (!is_sealed(session->import)) {
+        kv_import_end(session, KV_OK);
+        session->import = calloc(1, sizeof *session->import);
+    }
     if (!session->import)
         return kv_fail_memory();
     kv_status status = reserve_for_import(session, session->import);
     return status ? kv_import_end(session, status) : KV_OK;
 }
 
-static kv_status check_and_commit(struct kv_session *session, struct kv_arrival *arrival)
+static kv_status check_begun(const struct kv_session *session)
 {
-    bool complete = kv_get(&session->request);
+    return session->import ? KV_OK : kv_fail(KV_INVALID, "this connection has begun no import");
+}
+
+static kv_status seal(struct kv_session *session, struct kv_round *round)
+{
     bool verify = kv_get(&session->request);
     uint64_t expected = kv_get(&session->request);
     KV_TRY(kv_message_check(&session->request));
-    if (!complete)
-        return KV_OK;
 
-    struct kv_round *round = &arrival->round;
     round->deadline = session->deadline;
     kv_put(kv_round_request(round, 0), verify);
     kv_round_share_request(round);
@@ -77,12 +86,26 @@ static kv_status check_and_commit(struct kv_session *session, struct kv_arrival 
     if (verify && all != expected)
         return kv_fail(KV_DAMAGED, "verification failed: the pool's pages differ from the file");
     kv_put(&session->reply, unique);
-    return kv_arrival_commit(arrival);
+    return KV_OK;
+}
+
+kv_status kv_handle_seal_import(struct kv_session *session)
+{
+    KV_TRY(check_begun(session));
+    kv_status status = seal(session, &session->import->round);
+    return status ? kv_import_end(session, status) : KV_OK;
+}
+
+static kv_status commit_if_complete(struct kv_session *session, struct kv_arrival *import)
+{
+    if (!kv_get(&session->request))
+        return KV_OK;
+    return is_sealed(import) ? kv_arrival_commit(import)
+                             : kv_fail(KV_INVALID, "the sequence '%s' has not been sealed", import->id);
 }
 
 kv_status kv_handle_end_import(struct kv_session *session)
 {
-    if (!session->import)
-        return kv_fail(KV_INVALID, "this connection has begun no import");
-    return kv_import_end(session, check_and_commit(session, session->import));
+    KV_TRY(check_begun(session));
+    return kv_import_end(session, commit_if_complete(session, session->import));
 }

@@ -93,8 +93,7 @@ kv_status kv_handle_stage_sequence(struct kv_session *session)
     bool reuses = kv_get(&session->request);
     KV_TRY(kv_message_check(&session->request));
     if (!session->change.added)
-        return (reuses ? kv_sequence_reserve_reusing : kv_sequence_reserve)(
-            pool, id, &shape, origin, session->deadline, &session->change.added);
+        return kv_change_reserve(pool, &session->change, id, &shape, origin, reuses, session->deadline);
     return kv_nonce_equal(session->change.added->origin, origin)
                ? KV_OK
                : kv_fail(KV_BUSY, "another sequence is staged");
@@ -146,7 +145,7 @@ static kv_status check_import(struct kv_session *session)
         return kv_fail(KV_DAMAGED, "the import did not write all of the sequence");
     kv_put(&session->reply, sums.all);
     kv_put(&session->reply, sums.unique);
-    return KV_OK;
+    return kv_change_seal(session->node->pool, &session->change);
 }
 
 static kv_status stage_remove(struct kv_session *session)
@@ -175,6 +174,7 @@ static void forget_change(kv_pool *pool, struct kv_change *change, kv_status why
 {
     if (change->filled)
         kv_sequence_end_inflow(pool, change->filled, true, why);
+    kv_change_end_sealed(pool, change, why == KV_OK);
     kv_revision_end(pool, change, why == KV_OK);
     kv_task_change_end(change->tasks, why == KV_OK);
     kv_sequence_release(pool, change->filled);

@@ -58,6 +58,8 @@ struct kv_node {
 /* A change that one rank has prepared, so that committing it cannot fail. */
 struct kv_change {
     struct kv_sequence *added;
+    struct kv_sequence **sealed; /* those that an import has completed so far */
+    size_t sealed_count;
     struct kv_sequence *filled; /* an engine's, which a receive is writing into */
     struct kv_sequence *revised;
     struct kv_extent extent;       /* that it is to have */
@@ -83,6 +85,7 @@ struct kv_session {
 
     struct kv_change change;
     struct kv_lane *lanes[KV_LANE_KINDS];
+    struct kv_staging slabs; /* a client's */
     struct kv_nccl *nccl;
     bool has_nccl_turn;
 
@@ -109,6 +112,17 @@ void kv_node_lose_rank(struct kv_node *node, uint32_t rank);
 kv_handler *kv_member_handler(enum kv_op op);
 kv_handler kv_handle_stage_sequence;
 
+/* sealing.c: sequences that wait, complete and hidden, to be committed together. */
+
+/* Reserves change->added. */
+kv_status kv_change_reserve(kv_pool *pool, struct kv_change *change, const char *id,
+                            const struct kv_shape *shape, struct kv_nonce origin, bool reuses,
+                            struct kv_deadline deadline);
+
+/* Sets that aside, so that another can be added. */
+kv_status kv_change_seal(kv_pool *pool, struct kv_change *change);
+void kv_change_end_sealed(kv_pool *pool, struct kv_change *change, bool commits);
+
 /* member_pull.c */
 kv_handler kv_handle_stage_pull, kv_handle_stage_pull_into, kv_handle_spoil;
 /* An engine that waits for the change hears `why`, and the thread's sentence. */
@@ -122,6 +136,9 @@ void kv_revision_end(kv_pool *pool, struct kv_change *change, bool commits);
 kv_handler kv_handle_map, kv_handle_open_ring, kv_handle_open_ucx, kv_handle_open_custom, kv_handle_read,
     kv_handle_await, kv_handle_write, kv_handle_sum_offer, kv_handle_trouble;
 
+/* slab_data.c */
+kv_handler kv_handle_map_slabs, kv_handle_fill_slab, kv_handle_take_slab;
+
 /* convoy_member.c: what the leader of a convoy asks of any rank. */
 kv_handler kv_handle_nccl_prepare, kv_handle_nccl_join, kv_handle_nccl_take_turn, kv_handle_nccl_end_turn,
     kv_handle_nccl_send, kv_handle_nccl_receive;
@@ -130,7 +147,8 @@ void kv_convoy_leave(struct kv_session *session);
 /* sender.c, receiver.c, intake.c and admin.c: what is asked of rank 0. */
 kv_handler kv_handle_offer, kv_handle_renew, kv_handle_watch, kv_handle_withdraw, kv_handle_claim,
     kv_handle_confirm, kv_handle_finish, kv_handle_finish_quietly, kv_handle_give_up;
-kv_handler kv_handle_receive, kv_handle_decline, kv_handle_fill, kv_handle_begin_import, kv_handle_end_import;
+kv_handler kv_handle_receive, kv_handle_decline, kv_handle_fill, kv_handle_begin_import,
+    kv_handle_seal_import, kv_handle_end_import;
 kv_handler kv_handle_describe, kv_handle_describe_seq, kv_handle_remove, kv_handle_cancel, kv_handle_clear;
 
 /* Lets go of the session's claim and of the offer that is tied to it. */

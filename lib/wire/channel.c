@@ -208,20 +208,32 @@ static kv_status receive_message(struct kv_channel *channel, struct frame *frame
                : kv_fail(KV_DAMAGED, "a message failed its checksum");
 }
 
-kv_status kv_channel_tell(struct kv_channel *channel, enum kv_op op, const struct kv_message *request,
-                          struct kv_deadline deadline)
+static kv_status send_request(struct kv_channel *channel, enum kv_op op, const struct kv_message *request,
+                              int passed_fd, struct kv_deadline deadline)
 {
     static const struct kv_message empty;
     struct frame frame = {.kind = op, .allowed = kv_deadline_left(deadline)};
-    return send_message(channel, frame, request ? request : &empty, -1, deadline);
+    return send_message(channel, frame, request ? request : &empty, passed_fd, deadline);
+}
+
+kv_status kv_channel_tell(struct kv_channel *channel, enum kv_op op, const struct kv_message *request,
+                          struct kv_deadline deadline)
+{
+    return send_request(channel, op, request, -1, deadline);
+}
+
+kv_status kv_channel_ask_passing(struct kv_channel *channel, enum kv_op op, const struct kv_message *request,
+                                 int passed_fd, struct kv_deadline deadline)
+{
+    KV_TRY(send_request(channel, op, request, passed_fd, deadline));
+    channel->unanswered++;
+    return KV_OK;
 }
 
 kv_status kv_channel_ask(struct kv_channel *channel, enum kv_op op, const struct kv_message *request,
                          struct kv_deadline deadline)
 {
-    KV_TRY(kv_channel_tell(channel, op, request, deadline));
-    channel->unanswered++;
-    return KV_OK;
+    return kv_channel_ask_passing(channel, op, request, -1, deadline);
 }
 
 kv_status kv_channel_await(struct kv_channel *channel, struct kv_message *reply, struct kv_deadline deadline)

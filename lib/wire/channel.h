@@ -39,6 +39,10 @@ bool kv_channel_has_pending(const struct kv_channel *channel);
 kv_status kv_channel_ask(struct kv_channel *channel, enum kv_op op, const struct kv_message *request,
                          struct kv_deadline deadline);
 
+/* The same, with a file descriptor, over a Unix socket. */
+kv_status kv_channel_ask_passing(struct kv_channel *channel, enum kv_op op, const struct kv_message *request,
+                                 int passed_fd, struct kv_deadline deadline);
+
 /* A request that gets no reply. */
 kv_status kv_channel_tell(struct kv_channel *channel, enum kv_op op, const struct kv_message *request,
                           struct kv_deadline deadline);

@@ -83,6 +83,29 @@ struct kv_scope kv_get_scope(struct kv_message *message)
     return scope;
 }
 
+void kv_put_part(struct kv_message *message, const struct kv_part *part)
+{
+    kv_put(message, part->layer);
+    kv_put(message, part->dtype);
+    put_range(message, part->tokens);
+    for (kv_role role = 0; role < KV_ROLES; role++)
+        kv_put(message, part->offsets[role]);
+}
+
+struct kv_part kv_get_part(struct kv_message *message, const kv_layout *model, uint64_t buffer_bytes)
+{
+    struct kv_part part = {.layer = kv_get_at_most(message, model->layer_count - 1)};
+    part.dtype = kv_get_at_most(message, KV_LAST_DTYPE);
+    part.tokens = get_range(message, KV_MAX_TOKENS);
+    bool valid = part.dtype && kv_layer_has_cache(&model->layers[part.layer]);
+    for (kv_role role = 0; valid && role < KV_ROLES; role++) {
+        part.offsets[role] = kv_get(message);
+        valid = kv_add(part.offsets[role], kv_part_role_bytes(&part, model, role)) <= buffer_bytes;
+    }
+    message->spoiled = message->spoiled || !valid;
+    return part;
+}
+
 static void put_ids(struct kv_message *message, struct kv_ids ids)
 {
     kv_put(message, ids.width == sizeof(int64_t));

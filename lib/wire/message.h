@@ -6,7 +6,7 @@
 
 #include "base/nonce.h"
 #include "layout/comm.h"
-#include "plan/route.h"
+#include "plan/part.h"
 
 /* All zeros is an empty message. */
 struct kv_message {
@@ -36,6 +36,7 @@ void kv_put_nonce(struct kv_message *message, struct kv_nonce nonce);
 void kv_put_endpoint(struct kv_message *message, const struct kv_endpoint *endpoint);
 void kv_put_share(struct kv_message *message, const struct kv_share *share);
 void kv_put_scope(struct kv_message *message, const struct kv_scope *scope);
+void kv_put_part(struct kv_message *message, const struct kv_part *part);
 void kv_put_shape(struct kv_message *message, const struct kv_shape *shape, const kv_layout *model);
 
 /* Appends the fields of another message. */
@@ -51,6 +52,7 @@ struct kv_nonce kv_get_nonce(struct kv_message *message);
 void kv_get_endpoint(struct kv_message *message, struct kv_endpoint *endpoint);
 struct kv_share kv_get_share(struct kv_message *message, const kv_layout *model);
 struct kv_scope kv_get_scope(struct kv_message *message);
+struct kv_part kv_get_part(struct kv_message *message, const kv_layout *model, uint64_t buffer_bytes);
 void kv_get_shape(struct kv_message *message, struct kv_shape *shape, const kv_layout *model);
 
 /* The number of items that follow, each of at least one field. */

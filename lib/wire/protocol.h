@@ -3,7 +3,7 @@
 #ifndef KV_WIRE_PROTOCOL_H
 #define KV_WIRE_PROTOCOL_H
 
-#define KV_PROTOCOL_VERSION 3
+#define KV_PROTOCOL_VERSION 4
 
 #define KV_MOST_AWAITED 2 /* layers in one KV_OP_AWAIT */
 
@@ -29,6 +29,11 @@ enum kv_op {
     KV_OP_GET_MANIFEST, /* task -> manifest, which is a hash and rows */
     KV_OP_READ_ROW,     /* task, hash, layer, module -> bytes */
 
+    /* From a client on the rank's host, whose slabs it keeps mapped for as long as the connection lasts. */
+    KV_OP_MAP_SLABS, /* bytes; and their file descriptor */
+    KV_OP_FILL_SLAB, /* offer, part */
+    KV_OP_TAKE_SLAB, /* id, origin, part */
+
     /* From the rank that leads a convoy. A leg is a peer's place, its share, and the reused tokens. */
     KV_OP_NCCL_PREPARE,
     KV_OP_NCCL_JOIN,      /* id, size, place, staging bytes */
@@ -39,7 +44,7 @@ enum kv_op {
 
     /* From rank 0 to the other ranks. A staged change waits on its connection for COMMIT or ABORT. A name is
        an id, an origin, tokens, a revision and a DP rank. */
-    KV_OP_LOCATE = 30, /* id, unpublished -> origin, serial, revision and shape, or nothing */
+    KV_OP_LOCATE = 35, /* id, unpublished -> origin, serial, revision and shape, or nothing */
     KV_OP_PIN,         /* offer, lease, streaming, name -> pages */
     KV_OP_EXTEND,      /* offer, lease */
     KV_OP_UNPIN,       /* offers */
@@ -65,7 +70,7 @@ enum kv_op {
     KV_OP_LORA_USAGE, /* with tasks -> its `lora` */
 
     /* To rank 0. A claim, an import or a load lasts no longer than its connection. */
-    KV_OP_DESCRIBE = 60, /* with sequences -> descriptor */
+    KV_OP_DESCRIBE = 70, /* with sequences -> descriptor */
     KV_OP_DESCRIBE_SEQ,  /* id -> shape, sum */
     KV_OP_OFFER,    /* id, generation, DP rank, lease, flags, tied, first token, watch, tag -> offer, shape */
     KV_OP_RENEW,    /* offer, lease */
@@ -79,8 +84,9 @@ enum kv_op {
     KV_OP_RECEIVE, /* ticket, id, renamed, transport, DP rank, flags, first token, generation, ranks may lag
                       -> id, shape, first token, transport, move, moved, outcome */
     KV_OP_DECLINE, /* the same, and a status and a sentence -> that failure */
-    KV_OP_BEGIN_IMPORT, /* id, shape -> origin */
-    KV_OP_END_IMPORT,   /* complete, verify, sum -> sum */
+    KV_OP_BEGIN_IMPORT, /* id, shape -> origin; after a seal, for one more sequence of the same import */
+    KV_OP_SEAL_IMPORT,  /* verify, sum -> sum */
+    KV_OP_END_IMPORT,   /* complete */
     KV_OP_FILL,         /* id, shape, seed */
     KV_OP_FORK,         /* parent, child, tokens -> shape */
     KV_OP_REVISE,       /* id, revision, tokens to lose or to keep, sinks -> shape */

@@ -191,10 +191,10 @@ static void an_abandoned_import_gives_its_pages_back(void **state)
         assert_int_equal(pages_used_in(&target), 14);
 
         struct kv_message *message = kv_link_request(client->link);
-        for (int field = 0; field < 3; field++)
-            kv_put(message, field == 0);
+        kv_put(message, false);
+        kv_put(message, 0);
         if (claims_to_be_done)
-            assert_fails(kv_client_call(client, KV_OP_END_IMPORT, kv_deadline_in(60 * KV_SECOND, -1)),
+            assert_fails(kv_client_call(client, KV_OP_SEAL_IMPORT, kv_deadline_in(60 * KV_SECOND, -1)),
                          KV_DAMAGED, "did not write all");
     }
     kv_client_close(client);
@@ -278,8 +278,9 @@ static void malformed_requests_leave_the_pool_working(void **state)
             else
                 kv_put_text(&target.client->link->message, "x");
         enum kv_op op = random_below(KV_OP_END + 2);
-        if (op != KV_OP_STOP && op != KV_OP_WATCH && op != KV_OP_FINISH_QUIETLY)
-            assert_int_not_equal(kv_client_call(target.client, op, deadline), KV_TIMEOUT);
+        if (op != KV_OP_STOP && op != KV_OP_WATCH && op != KV_OP_FINISH_QUIETLY &&
+            kv_client_call(target.client, op, deadline) == KV_TIMEOUT && kv_deadline_left(deadline) == 0)
+            fail_msg("case %u, request %d: %s", number, op, kv_last_error());
     }
     assert_ok(kv_client_clear(target.client));
     assert_ok(kv_client_offer(source.client, id, NULL, &ticket));

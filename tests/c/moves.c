@@ -112,15 +112,16 @@ static void receive(kv_descriptor *ticket, kv_receive_options options)
     kv_descriptor_free(ticket);
 }
 
-static void pass_through_a_file(struct digest digest)
+static void pass_through_a_file(const char *path, struct digest digest)
 {
-    kv_import_options options = {sizeof options, .flags = KV_ALLOW_LOSSY | KV_VERIFY};
+    kv_import_options options = {sizeof options, .dp_rank = {&target.served.pool.dp_rank, 1},
+                                 .flags = KV_ALLOW_LOSSY | KV_VERIFY};
     kv_descriptor *file = NULL;
-    assert_ok(kv_client_export(source.served.client, "s", "s.safetensors", NULL, NULL));
-    assert_ok(kv_file_describe("s.safetensors", &file));
+    assert_ok(kv_client_export(source.served.client, "s", path, NULL, NULL));
+    assert_ok(kv_file_describe(path, &file));
     assert_string_equal(string_at(file, "seq.digest"), digest.text);
     kv_descriptor_free(file);
-    assert_ok(kv_client_import(target.served.client, "s.safetensors", &options, NULL));
+    assert_ok(kv_client_import(target.served.client, path, &options, NULL));
 }
 
 static void check_arrival(struct story arrived, struct digest digest)
@@ -134,6 +135,7 @@ static void check_arrival(struct story arrived, struct digest digest)
     assert_ok(stepper_compare(&target, "s", &arrived));
 }
 
+/* `way` is a transport, or the name of a file. */
 static void check_move(const char *way)
 {
     start();
@@ -143,8 +145,8 @@ static void check_move(const char *way)
     assert_ok(stepper_compare(&source, "s", &story));
 
     struct digest digest = digest_of(source.served.client, "s");
-    if (strcmp(way, "file") == 0)
-        pass_through_a_file(digest);
+    if (strchr(way, '.'))
+        pass_through_a_file(way, digest);
     else
         receive(offer(0, 0), (kv_receive_options){.transport = way});
     check_arrival(story, digest);
@@ -181,7 +183,13 @@ static void all_state_moves_by_ucx(void **state)
 static void all_state_moves_through_a_file(void **state)
 {
     (void)state;
-    check_random_moves("file", 4000);
+    check_random_moves("s.safetensors", 4000);
+}
+
+static void all_state_moves_through_an_archive(void **state)
+{
+    (void)state;
+    check_random_moves("s.tar", 4500);
 }
 
 #ifdef HAVE_NCCL
@@ -477,6 +485,7 @@ int main(void)
         cmocka_unit_test(all_state_moves_by_tls),
         cmocka_unit_test(all_state_moves_by_ucx),
         cmocka_unit_test(all_state_moves_through_a_file),
+        cmocka_unit_test(all_state_moves_through_an_archive),
 #ifdef HAVE_NCCL
         cmocka_unit_test(all_state_moves_by_nccl),
 #endif

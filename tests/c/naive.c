@@ -127,7 +127,7 @@ void naive_create(struct naive_pool *pool, uint32_t copies)
     capacity.staging_bytes = pool->staging_bytes;
     for (uint32_t rank = 0; rank < pool->rank_count; rank++) {
         kv_pool_options options = {sizeof options, &capacity,     pool->device ? pool->device : test_device(),
-                                   rank,           PICK(1, 1, 3), PICK(0, UINT32_MAX)};
+                                   rank,           PICK(1, 1, 3), .multiprocessors = PICK(0, UINT32_MAX)};
         assert_ok(kv_pool_create(pool->layout, &options, &pool->ranks[rank]));
         kv_pool *created = pool->ranks[rank];
         fill_memory(created, POISON);

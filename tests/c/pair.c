@@ -64,14 +64,14 @@ void move_by(struct pair *pair, const char *transport)
     kv_descriptor_free(ticket);
 }
 
-void move_by_file(struct pair *pair, const char *unused)
+void move_by_file(struct pair *pair, const char *path)
 {
-    (void)unused;
     kv_export_options export = {sizeof export, .flags = KV_MOVE};
-    kv_import_options import = {sizeof import, .flags = KV_ALLOW_LOSSY | KV_VERIFY};
+    kv_import_options import = {sizeof import, .dp_rank = {&pair->target.pool.dp_rank, 1},
+                                .flags = KV_ALLOW_LOSSY | KV_VERIFY};
     kv_descriptor *result = NULL;
-    assert_ok(kv_client_export(pair->source.client, "s", "s.safetensors", &export, NULL));
-    assert_ok(kv_client_import(pair->target.client, "s.safetensors", &import, &result));
+    assert_ok(kv_client_export(pair->source.client, "s", path, &export, NULL));
+    assert_ok(kv_client_import(pair->target.client, path, &import, &result));
     check_arrival(pair, result);
 }
 

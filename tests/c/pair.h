@@ -25,7 +25,7 @@ void stop_pair(struct pair *pair);
 
 /* Each moves "s", checks both pools, and clears the target. */
 void move_by(struct pair *pair, const char *transport);
-void move_by_file(struct pair *pair, const char *unused);
+void move_by_file(struct pair *pair, const char *path);
 
 /* With an RDMA adapter, a lane keeps several registered slots in flight. That code runs over TCP as well. */
 void use_the_ring_of_rdma(const struct served *served);

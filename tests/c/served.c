@@ -19,6 +19,7 @@ int leave_scratch_folder(void **state)
     (void)state;
     unlink("key");
     unlink("s.safetensors");
+    unlink("s.tar");
     return rmdir(folder);
 }
 

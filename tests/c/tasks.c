@@ -145,11 +145,10 @@ static unsigned ranks_with(const struct rig *rig, const char *task)
 static void check_tensor(const char *name, const char *shape, const float *expected)
 {
     int fd;
-    uint64_t size;
     struct kv_safetensors file = {0};
     struct kv_tensor tensor;
-    assert_ok(kv_open_input("s.safetensors", KV_NO_DEADLINE, &fd, &size));
-    assert_ok(kv_safetensors_read(fd, size, &file));
+    assert_ok(kv_open_input("s.safetensors", &fd));
+    assert_ok(kv_safetensors_read(fd, (uint64_t)lseek(fd, 0, SEEK_END), &file));
     assert_ok(kv_safetensors_find(&file, name, &tensor));
     assert_string_equal(kv_tensor_shape_text(&tensor).text, shape);
     char *found = zeroed(tensor.bytes);

@@ -45,17 +45,24 @@ static void ucx_is_exact(void **state)
 static void files_are_exact(void **state)
 {
     (void)state;
-    check_random_pairs(move_by_file, NULL, 4000);
+    check_random_pairs(move_by_file, "s.safetensors", 4000);
+}
+
+static void archives_are_exact(void **state)
+{
+    (void)state;
+    check_random_pairs(move_by_file, "s.tar", 4500);
 }
 
 static void long_sequences_stream_through_tls_and_files(void **state)
 {
     (void)state;
-    for (int by_file = 0; by_file < 2; by_file++) {
+    static const char *const ways[] = {"tls", "s.safetensors", "s.tar"};
+    for (size_t way = 0; way < COUNT(ways); way++) {
         struct pair pair;
         choose_large_pair(&pair);
         start_pair(&pair, 1);
-        (by_file ? move_by_file : move_by)(&pair, "tls");
+        (way ? move_by_file : move_by)(&pair, ways[way]);
         stop_pair(&pair);
     }
 }
@@ -143,6 +150,7 @@ int main(void)
         cmocka_unit_test(tls_is_exact),
         cmocka_unit_test(ucx_is_exact),
         cmocka_unit_test(files_are_exact),
+        cmocka_unit_test(archives_are_exact),
         cmocka_unit_test(long_sequences_stream_through_tls_and_files),
         cmocka_unit_test(long_sequences_stream_through_either_kind_of_ucx_lane),
         cmocka_unit_test(concurrent_transfers_keep_to_their_own_pages),

@@ -134,7 +134,6 @@ cache() {
     echo old >out/s.safetensors
     refused 1 "too large" bash -c 'ulimit -f 100; kv-send a s --move -o out/s.safetensors'
     refused 1 missing kv-send a s --move -o missing/s.safetensors
-    refused 1 .safetensors kv-send a s --move -o out/s.tar
     [[ $(ls -A out) == s.safetensors && $(cat out/s.safetensors) == old ]]
     kv-inspect a | holds '.pool | .transfers == [] and .sequences[0].id == "s"'
 }

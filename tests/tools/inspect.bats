@@ -68,6 +68,9 @@ load helpers
         kv-recv a --from a s --as t --verify --move
         kv-send a t -o t.safetensors
         kv-inspect t.safetensors
+        kv-ctl a save a.tgz
+        kv-ctl a fill u --tokens 3 >/dev/null
+        kv-inspect --diff a.tgz/t a/u || true
         kv-inspect --model gpt-oss-20b --size 1G | tee other.json
         kv-inspect --plan a a
         kv-inspect --compare a other.json
@@ -75,7 +78,7 @@ load helpers
         echo '{"kv": 1, "comm": {"kind": "agent", "peers": [{"name": "n", "address": "AA=="}]}}' | kv-inspect
     } | split -l 1 - printed.
     files=(printed.*)
-    [[ ${#files[@]} == 11 ]]
+    [[ ${#files[@]} == 13 ]]
     jsonschema "${files[@]/#/--instance=}" "$schema"
     run ! jsonschema --instance <(jq '.cache.tokens_per_block = 0' other.json) "$schema"
 }

@@ -59,15 +59,29 @@ typedef struct kv_import_options {
     size_t size;
     const char *as;   /* default: the id that the file records, else its name without the extension */
     const char *salt; /* must agree with the one that the file records, if any */
-    kv_numbers dp_rank;
+    kv_numbers
+        dp_rank;    /* default: the group that an archive records, modulo their number; else the layout's */
     uint64_t flags; /* KV_ALLOW_LOSSY, KV_VERIFY */
 } kv_import_options;
 
 typedef struct kv_export_options {
     size_t size;
-    kv_numbers rank; /* one value: write only what that rank holds */
+    kv_numbers rank; /* one value: write only what that rank holds, to an exchange file */
     uint64_t flags;  /* KV_MOVE */
 } kv_export_options;
+
+typedef struct kv_save_options {
+    size_t size;
+    uint64_t flags; /* none yet */
+} kv_save_options;
+
+/* Where a sequence is: in a pool or in a file. */
+typedef struct kv_seq_place {
+    size_t size;
+    const char *pool; /* as for kv_client_open */
+    const char *path; /* in place of that; "-" is standard input */
+    const char *id;   /* not needed for a file that holds one sequence */
+} kv_seq_place;
 
 /* `pool` is a name or "HOST:PORT". KV_NOT_FOUND if no pool of that name is running. */
 kv_status kv_client_open(const char *pool, const kv_client_options *options, kv_client **client);
@@ -103,13 +117,26 @@ kv_status kv_client_renew(kv_client *client, const kv_descriptor *ticket, double
 kv_status kv_client_receive(kv_client *client, const kv_descriptor *ticket, const kv_receive_options *options,
                             kv_descriptor **result);
 
-/* Reads an exchange file; "-" is standard input. */
+/* Reads an exchange file or an archive, told apart by content; "-" is standard input. Of an archive that
+ * holds a pool, all sequences appear or none, and the result lists them in `file.sequences`. */
 kv_status kv_client_import(kv_client *client, const char *path, const kv_import_options *options,
                            kv_descriptor **result);
 
-/* Writes an exchange file, which appears only when it is complete and synced. */
+/* Writes an exchange file if the name ends in .safetensors, and else an archive, compressed as its name says.
+ * A file appears only when it is complete and synced, and KV_MOVE waits for that. An archive can also go to a
+ * pipe or to "-", which is standard output; KV_MOVE then waits until the reader has taken the last byte. */
 kv_status kv_client_export(kv_client *client, const char *id, const char *path,
                            const kv_export_options *options, kv_descriptor **result);
+
+/* Writes all published sequences to one archive. Each is pinned only while it is being written, so one that
+ * is added meanwhile, or removed before its turn, is left out. */
+kv_status kv_client_save(kv_client *client, const char *path, const kv_save_options *options,
+                         kv_descriptor **result);
+
+/* Compares two sequences value by value, whatever their layouts and dtypes. That they differ is no failure:
+ * the result's `diff` says where. KV_MISMATCH if their geometries do. Thread-safe. */
+kv_status kv_diff_sequences(const kv_seq_place *a, const kv_seq_place *b, const kv_client_options *options,
+                            kv_descriptor **result);
 
 /* Creates a sequence of pseudo-random values that depend on the seed and the dtype, not on the split. With no
  * tokens, it has the initial recurrent state. */

@@ -8,8 +8,8 @@
 extern "C" {
 #endif
 
-/* Describes an exchange file: its geometry, its sequence and its digest, which is computed from the
- * contents and checked against the one that the file records. */
+/* Describes an exchange file or an archive; "-" is standard input. It reads all of it: each sequence's digest
+ * is computed from the contents, and every checksum or digest that the file records is checked. */
 kv_status kv_file_describe(const char *path, kv_descriptor **descriptor);
 
 #ifdef __cplusplus

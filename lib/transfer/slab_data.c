@@ -1,0 +1,91 @@
+/* Copies parts between a rank's pages and the slabs of a client on the same host, in one step. */
+#include "base/files.h"
+#include "device/batch.h"
+#include "plan/planner.h"
+#include "transfer/node.h"
+
+kv_status kv_handle_map_slabs(struct kv_session *session)
+{
+    int *fd = &session->channel->passed_fd;
+    uint64_t bytes = kv_get(&session->request);
+    if (!(session->node->roster->transports & 1U << KV_SHM) || *fd < 0)
+        return kv_fail(KV_UNSUPPORTED, "pool %s shares no memory on this connection",
+                       session->node->roster->name);
+
+    kv_staging_destroy(&session->slabs);
+    kv_status status = kv_staging_shared(&session->slabs, &session->node->pool->device, bytes, fd);
+    kv_close(fd);
+    if (!status)
+        return KV_OK;
+    kv_staging_destroy(&session->slabs);
+    return status == KV_DEVICE_LOST ? status : KV_UNSUPPORTED;
+}
+
+static kv_status get_slab(struct kv_session *session, struct kv_slab *slab, struct kv_share *share)
+{
+    const kv_layout *model = &session->node->pool->layout;
+    struct kv_part part = kv_get_part(&session->request, model, session->slabs.bytes);
+    KV_TRY(kv_message_check(&session->request));
+    kv_part_slab(&part, model, session->slabs.at, slab);
+    *share = kv_share_whole(model, part.dtype);
+    return KV_OK;
+}
+
+static kv_status copy(kv_pool *pool, const struct kv_route *route, const struct kv_view *source,
+                      const struct kv_view *target, unsigned manner, struct kv_deadline deadline)
+{
+    struct kv_batch batch;
+    kv_status status = kv_batch_open(&batch, &pool->device, manner, deadline);
+    return kv_batch_close(&batch, status ? status : kv_plan_direct(route, source, target, &batch.sink));
+}
+
+static kv_status fill_slab(struct kv_session *session, const struct kv_sequence *snapshot,
+                           struct kv_deadline deadline)
+{
+    kv_pool *pool = session->node->pool;
+    struct kv_route route = kv_sequence_route(pool, snapshot);
+    struct kv_slab slab;
+    struct kv_view view;
+    KV_TRY(get_slab(session, &slab, &route.to));
+    route.scope = slab.scope;
+    kv_sequence_view(pool, snapshot, &view);
+    return copy(pool, &route, &view, &slab.view, 0, deadline);
+}
+
+kv_status kv_handle_fill_slab(struct kv_session *session)
+{
+    struct kv_offers *offers = &session->node->offers;
+    struct kv_deadline deadline = session->deadline;
+    struct kv_reading reading;
+    KV_TRY(kv_reading_begin(offers, kv_get_nonce(&session->request), &reading, &deadline));
+    return kv_reading_end(offers, &reading, fill_slab(session, reading.snapshot, deadline));
+}
+
+static kv_status take_slab(struct kv_session *session, struct kv_sequence *sequence)
+{
+    kv_pool *pool = session->node->pool;
+    struct kv_route own = kv_sequence_route(pool, sequence);
+    struct kv_route route = own;
+    struct kv_slab slab;
+    struct kv_view view;
+    KV_TRY(get_slab(session, &slab, &route.from));
+    route.scope = own.scope = slab.scope;
+    kv_sequence_view(pool, sequence, &view);
+    KV_TRY(copy(pool, &route, &slab.view, &view, KV_STREAMING, session->deadline));
+    sequence->bytes_written += kv_route_bytes(&own);
+    return KV_OK;
+}
+
+/* The reference keeps the pages from a new owner for as long as this writes, even if the import is aborted.
+ */
+kv_status kv_handle_take_slab(struct kv_session *session)
+{
+    kv_pool *pool = session->node->pool;
+    const char *id = kv_get_text(&session->request);
+    struct kv_nonce origin = kv_get_nonce(&session->request);
+    struct kv_sequence *sequence;
+    KV_TRY(kv_sequence_find_reserved(pool, id, origin, &sequence));
+    kv_status status = take_slab(session, sequence);
+    kv_sequence_release(pool, sequence);
+    return status;
+}
