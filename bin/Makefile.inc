@@ -71,6 +71,7 @@ bin_kv_bench_LDADD = $(TOOL_LIBS) -ldl -lm
 bin_kv_bench_LDFLAGS = $(TOOL_RPATH)
 bin_kv_bench_SOURCES = \
 	bin/kv-bench.c \
+	bin/bench/archives.c \
 	bin/bench/attention.c \
 	bin/bench/attention_load.c \
 	bin/bench/attention_load.h \

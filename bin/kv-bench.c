@@ -29,6 +29,7 @@ static const struct flag flags[] = {
     {"device", "D", "where the pools are, as for kv-serve (cpu)", parse_text, &settings.device, 0},
     {"to-device", "D", "other GPUs for the destination", parse_text, &settings.to_device, 0},
     {"peer", "HOST:PORT", "measure the link from this running pool instead", parse_text, &settings.peer, 0},
+    {"files", "FOLDER", "where the archive cases write (a new one in /tmp)", parse_text, &settings.files, 0},
     {"transfers", "N", "soak: how many (10000)", parse_tokens, &settings.transfers, 0},
     {"concurrency", "N", "soak: how many at once (64)", parse_positive, &settings.concurrency, 0},
     {"adapters", "N", "lora: how many are churned (2000)", parse_positive, &settings.adapters, 0},
@@ -55,8 +56,9 @@ static const struct tool tool = {
     "measure the bookkeeping of a decode step and a fork; measure attention or LoRA adapters; or show\n"
     "the hit rate that a trace of requests gets from prefix caches of several sizes.\n"
     "LAYOUT is the source (--model llama-3.1-8b --tp 4, 8192 tokens). The cases are small, small-first and\n"
-    "layer-wise; on the host shm-reshard, shm-reshard-vs-ucx, shm-reorder, shm-convert, ucx-tcp and "
-    "footprint;\n"
+    "layer-wise; on the host shm-reshard, shm-reshard-vs-ucx, shm-reorder, shm-convert, ucx-tcp, "
+    "footprint,\n"
+    "archive-write, archive-read and archive-read-cold;\n"
     "on GPUs cuda-ipc-reshard, cuda-ipc-reorder, cuda-ipc-convert, gpu-to-host, host-to-gpu and kernel; "
     "and,\n"
     "only if they are named, layer-wise-tcp and nccl.\n"

@@ -44,6 +44,7 @@ struct bench_settings {
     const char *device;
     const char *to_device; /* NULL for the same */
     const char *peer;
+    const char *files; /* the folder for archives; NULL for the one below */
     uint32_t rounds;
 
     uint64_t transfers; /* these three are for the soak */

@@ -86,6 +86,7 @@ static void run_main_target(struct bench *bench)
 #endif
     if (wanted(bench, "footprint"))
         bench_footprint(bench);
+    compare_archives(bench, &buffers);
     ranks_stop(bench->target);
 }
 

@@ -77,8 +77,7 @@ void start_target(struct bench *bench, kv_layout *layout, const char *device)
     bench->warm_transport = NULL;
 }
 
-/* Every sequence gets new content, so that stale pages can never pass for a transfer. */
-static struct order write_sequence(struct bench *bench, enum order_kind kind, uint64_t tokens)
+struct order write_sequence(struct bench *bench, enum order_kind kind, uint64_t tokens)
 {
     struct order order = {kind, .tokens = tokens, .seed = ++bench->seed, .convertible = bench->converts};
     snprintf(order.id, sizeof order.id, "s%llu", (unsigned long long)order.seed);

@@ -48,6 +48,9 @@ kv_dtype other_dtype(const struct bench *bench);
 /* Takes over the layout. */
 void start_target(struct bench *bench, kv_layout *layout, const char *device);
 
+/* In the source. Every sequence gets new content, so that stale pages can never pass for a transfer. */
+struct order write_sequence(struct bench *bench, enum order_kind kind, uint64_t tokens);
+
 struct sample measure(struct bench *bench, uint64_t tokens, const char *transport);
 
 /* These print their lines. `first` is the first transfer between the two pools, of SMALL_TOKENS. */
@@ -57,6 +60,10 @@ void compare_small(struct bench *bench, struct sample first);
 
 json_t *line_for(const char *name, struct sample sample, double ratio, const char *baseline);
 json_t *with_figure(json_t *line, const char *key, double figure);
+
+/* archives.c, for host pools. */
+struct buffers;
+void compare_archives(struct bench *bench, const struct buffers *buffers);
 
 /* host_cases.c and gpu_cases.c. Each finds the source started, and stops it. */
 void run_host_cases(struct bench *bench);
