@@ -63,6 +63,7 @@ include tests/attention/Makefile.inc
 include tests/adapter/Makefile.inc
 include tests/lora/Makefile.inc
 include tests/apply/Makefile.inc
+include tests/archive/Makefile.inc
 include tests/prefix/Makefile.inc
 include lib/adapter/Makefile.inc
 include lib/attention/Makefile.inc
