@@ -23,6 +23,8 @@ enum {
 struct context {
     uint32_t parent;
     uint32_t parent_generation;
+    uint32_t depth;
+    uint32_t length;
     uint32_t first_new; /* the depth from which the sequence's blocks had no history */
     uint32_t tail;      /* how many those are */
     uint32_t chain;     /* how many blocks the sequence has used in this index */
@@ -59,6 +61,7 @@ struct evictor {
     struct kv_odds *odds;
     struct kv_ghosts ghosts;
 
+    uint32_t loose_end;    /* the last block let go of, if it is idle and found no parent to lean on */
     uint32_t next_in_line; /* the last victim's parent */
     float lowest_worth;    /* in the last sample */
     uint32_t leaf_count;
@@ -83,7 +86,7 @@ static void *create(uint32_t slots)
 
     evictor->slots = slots;
     evictor->next_lesson = FIRST_LESSON;
-    evictor->next_in_line = KV_NO_BLOCK;
+    evictor->loose_end = evictor->next_in_line = KV_NO_BLOCK;
     evictor->odds = kv_odds_create(slots);
     evictor->leaves = calloc(kv_max(slots, 1), sizeof *evictor->leaves);
     if (evictor->odds && evictor->leaves && kv_ghosts_init(&evictor->ghosts, slots))
@@ -160,7 +163,11 @@ static void use(void *state, uint32_t slot, struct kv_block_use use)
 {
     struct evictor *evictor = state;
     struct kv_block_history *history = &evictor->blocks[slot].history;
-    struct context context = {.parent = use.parent, .chain = 1, .followed = use.depth + 1 < use.length};
+    struct context context = {.parent = use.parent,
+                              .depth = use.depth,
+                              .length = use.length,
+                              .chain = 1,
+                              .followed = use.depth + 1 < use.length};
     advance_clock(evictor);
 
     if (history->waits) {
@@ -173,7 +180,7 @@ static void use(void *state, uint32_t slot, struct kv_block_use use)
         struct block *parent = &evictor->blocks[use.parent];
         parent->context.followed = true;
         context.parent_generation = parent->generation;
-        context.chain += parent->context.chain;
+        context.chain += parent->idle ? 0 : parent->context.chain;
         if (!history->uses)
             inherit(&context, parent, use.depth);
     }
@@ -218,6 +225,8 @@ static void hold(void *state, uint32_t slot)
     struct block *block = &evictor->blocks[slot];
     if (is_leaf(block))
         leave_leaves(evictor, block);
+    if (slot == evictor->loose_end)
+        evictor->loose_end = KV_NO_BLOCK;
 
     struct block *parent = block->leans ? parent_of(evictor, block) : NULL;
     block->idle = block->leans = false;
@@ -237,27 +246,49 @@ static void start_waiting(struct evictor *evictor, struct block *block)
                                      .gap = context->gap,
                                      .tail = context->followed ? KV_LEFT_BEHIND : context->tail};
     block->history.class = kv_odds_classify(evictor->odds, traits);
-    block->history.weight = 1 / (float)kv_max(context->chain, 1);
+    block->history.weight = 1 / (float)kv_max(kv_min(context->chain, context->length), 1);
     block->history.since = (uint32_t)evictor->now;
     block->history.waits = true;
+}
+
+/* How a sequence ended is known only to its last block, and is handed back from there. */
+static void lean(struct block *block, struct block *parent)
+{
+    const struct context *context = &block->context;
+    bool is_first_new = block->history.uses == 1 && parent->history.uses > 1;
+    block->leans = true;
+    parent->leaners++;
+    parent->context.tail = is_first_new ? context->length - context->depth : context->tail;
+    parent->context.chain = context->chain;
+    parent->context.followed = false;
+}
+
+/* A second tier gets a sequence in pieces, from last to first, so a parent may come after its child. */
+static void adopt_loose_end(struct evictor *evictor, uint32_t slot)
+{
+    struct block *parent = &evictor->blocks[slot];
+    struct block *child = evictor->loose_end == KV_NO_BLOCK ? NULL : &evictor->blocks[evictor->loose_end];
+    if (!child || child->context.depth != parent->context.depth + 1 ||
+        child->context.length != parent->context.length)
+        return;
+    child->context.parent = slot;
+    child->context.parent_generation = parent->generation;
+    lean(child, parent);
+    parent->context.chain++;
 }
 
 static void let_go(void *state, uint32_t slot)
 {
     struct evictor *evictor = state;
     struct block *block = &evictor->blocks[slot];
+    adopt_loose_end(evictor, slot);
     if (!block->history.waits)
         start_waiting(evictor, block);
 
     struct block *parent = parent_of(evictor, block);
-    block->leans = parent && !parent->idle;
-    if (block->leans) {
-        parent->leaners++;
-        /* Only a sequence's last block knows how it ended. */
-        parent->context.tail = block->context.tail;
-        parent->context.chain = block->context.chain;
-        parent->context.followed = false;
-    }
+    if (parent && !parent->idle)
+        lean(block, parent);
+    evictor->loose_end = block->leans ? KV_NO_BLOCK : slot;
 
     block->idle = true;
     if (is_leaf(block))
