@@ -149,6 +149,7 @@ libkv_internal_la_SOURCES = \
 	lib/pool/indexing.c \
 	lib/pool/layers.c \
 	lib/pool/listing.c \
+	lib/pool/move_copy.c \
 	lib/pool/mover.c \
 	lib/pool/opening.c \
 	lib/pool/pages.c \

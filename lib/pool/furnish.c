@@ -38,22 +38,24 @@ static void claim_origins(kv_pool *pool, struct kv_furnishing *furnishing, uint3
     struct kv_sequence *sequence = furnishing->sequence;
     struct kv_move *move = furnishing->move;
     struct kv_pages *pages = kv_pool_shelf(pool, sequence->is_paused, shelf);
-    struct kv_origin last = KV_UNWRITTEN;
+    uint32_t parent = KV_NO_PAGE;
     for (uint32_t place = 0; place < places_of(sequence, shelf); place++) {
         struct kv_origin origin = furnishing->find(furnishing->context, shelf, place);
-        origin.use.parent = origin.shared != KV_NO_PAGE ? last.shared : last.copied;
+        origin.use.parent = parent;
         *kv_sequence_page(sequence, shelf, place) = origin.shared;
         if (origin.shared != KV_NO_PAGE) {
             claim(pages, origin.shared, origin.use, sequence);
             furnishing->found += origin.shared != pages->total;
         } else if (origin.copied != KV_NO_PAGE && move) {
-            claim(kv_pool_shelf(pool, !sequence->is_paused, shelf), origin.copied, origin.use, sequence);
+            /* The host tier counts the use when the block is saved again. */
+            claim(kv_pool_shelf(pool, !sequence->is_paused, shelf), origin.copied, (struct kv_block_use){0},
+                  sequence);
             furnishing->found++;
             move->shelves[move->count] = shelf;
             move->from[move->count] = origin.copied;
             move->to[move->count++] = place;
         }
-        last = origin;
+        parent = origin.shared;
     }
 }
 

@@ -33,7 +33,7 @@ static kv_status allocate(kv_pool *pool, struct kv_host_tier *tier, const struct
     KV_TRY_IN(
         pool->device.ops->pin(&pool->device, (void *)tier->memory.base, tier->memory.bytes, true, &address),
         "the host tier");
-    tier->is_pinned = true;
+    tier->address = address;
     kv_arena_place(&pool->share, address, tier->planes);
     return KV_OK;
 }
@@ -64,7 +64,7 @@ void kv_host_tier_destroy(kv_pool *pool)
         return;
     KV_EACH_SHELF (shelf, pool)
         kv_pages_destroy(&tier->shelves[shelf]);
-    if (tier->is_pinned)
+    if (tier->address)
         pool->device.ops->unpin(&pool->device, (void *)tier->memory.base);
     kv_host_ops.release(&tier->host, &tier->memory);
     kv_device_close(&tier->host);

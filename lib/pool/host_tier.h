@@ -20,8 +20,8 @@ struct kv_move {
 struct kv_host_tier {
     struct kv_device host;
     struct kv_memory memory;
-    bool is_pinned;
-    struct kv_planes *planes; /* as the pool's device reaches them */
+    uintptr_t address;        /* at which the pool's device reaches it, once it is pinned */
+    struct kv_planes *planes; /* likewise */
     struct kv_pages shelves[KV_SHELVES];
 
     pthread_t mover;
@@ -40,6 +40,9 @@ kv_status kv_host_tier_check_memory(uint64_t bytes, uint64_t other_bytes);
 /* These do nothing for a pool without a tier. It is to be destroyed even after a failure. */
 kv_status kv_host_tier_create(kv_pool *pool, const kv_capacity *capacity);
 void kv_host_tier_destroy(kv_pool *pool);
+
+/* move_copy.c: needs no lock, and returns when the device is done. */
+kv_status kv_move_copy(kv_pool *pool, const struct kv_move *move);
 
 /* mover.c */
 kv_status kv_mover_start(kv_pool *pool);

@@ -1,7 +1,5 @@
-/* The thread that copies pages between the tiers. Sequences' moves go first, in order. Between them it saves
+/* The thread that copies pages between the tiers. Sequences' moves go first. Between them it saves
  * the cached pages that have become idle, so that evicting one later loses nothing and waits for nothing. */
-#include "device/batch.h"
-#include "plan/planner.h"
 #include "pool/host_tier.h"
 
 #include <stdlib.h>
@@ -10,7 +8,9 @@
 #define BYTES_SAVED_AT_ONCE (32 * KV_MIB)
 #define MOST_PAGES_SAVED_AT_ONCE 1024
 
-#define STREAM_LOOK (KV_MILLISECOND / 10)
+/* How often it looks at the engine's streams: for a move that waits, and for pages that are retiring. */
+#define EAGER_LOOK (KV_MILLISECOND / 10)
+#define CASUAL_LOOK (2 * KV_MILLISECOND)
 
 struct kv_move *kv_move_allocate(uint32_t capacity)
 {
@@ -31,48 +31,6 @@ void kv_move_submit_locked(kv_pool *pool, struct kv_move *move, struct kv_sequen
     pthread_cond_signal(&pool->tier->has_work);
 }
 
-/* To the planner, a list of pages is a sequence of whole blocks that this rank has all of. */
-static kv_status plan_pages(kv_pool *pool, const struct kv_move *move, uint32_t group, struct kv_range pages,
-                            struct kv_sink *sink)
-{
-    uint64_t tokens = kv_range_length(pages) * pool->share.tokens_per_block;
-    struct kv_extent extent = {.tokens = tokens, tokens};
-    struct kv_share share = pool->share;
-    share.deal = (struct kv_deal){1, 0, 1};
-    struct kv_route route = {&pool->layout, &extent, share, share, KV_WHOLE_SCOPE};
-    struct kv_view from = {share, .planes = move->to_host ? pool->planes : pool->tier->planes};
-    struct kv_view to = {share, .planes = move->to_host ? pool->tier->planes : pool->planes};
-    from.tables[group].pages = move->from + pages.first;
-    to.tables[group].pages = move->to + pages.first;
-    return kv_plan_group(&route, group, &from, &to, sink);
-}
-
-static kv_status plan_move(kv_pool *pool, const struct kv_move *move, struct kv_sink *sink)
-{
-    for (uint32_t first = 0, end; first < move->count; first = end) {
-        uint32_t shelf = move->shelves[first];
-        for (end = first + 1; shelf != KV_STATE_SHELF && end < move->count && move->shelves[end] == shelf;)
-            end++;
-        for (uint32_t group = 0; group < pool->layout.group_count; group++)
-            if (shelf == KV_STATE_SHELF ? kv_group_layer(&pool->layout, group)->kind == KV_LAYER_STATE
-                                        : group == shelf)
-                KV_TRY(plan_pages(pool, move, group, (struct kv_range){first, end}, sink));
-    }
-    return KV_OK;
-}
-
-/* Lets go of the lock meanwhile. */
-static kv_status carry_out(kv_pool *pool, const struct kv_move *move)
-{
-    struct kv_batch batch;
-    pthread_mutex_unlock(&pool->lock);
-    kv_status status = kv_batch_open(&batch, &pool->device, KV_PARALLEL | KV_STREAMING, KV_NO_DEADLINE);
-    status = kv_batch_close(&batch, status ? status : plan_move(pool, move, &batch.sink));
-    pthread_mutex_lock(&pool->lock);
-    pool->tier->pages_moved[move->to_host] += status ? 0 : move->count;
-    return status;
-}
-
 /* The latest use of a page, as the other tier would have seen it. */
 static struct kv_block_use use_across(const struct kv_pages *from, uint32_t id, const struct kv_pages *to)
 {
@@ -82,20 +40,37 @@ static struct kv_block_use use_across(const struct kv_pages *from, uint32_t id, 
     return use;
 }
 
-static void cache_copy(kv_pool *pool, const struct kv_move *move, uint32_t i)
+/* A page that another sequence is still filling may become a cached block while it is being copied. So only
+ * the blocks that were `settled` before are known to be whole in the copy. */
+static void cache_copy(kv_pool *pool, const struct kv_move *move, uint32_t i, struct kv_cached_page settled)
 {
     const struct kv_pages *from = kv_pool_shelf(pool, !move->to_host, move->shelves[i]);
     struct kv_pages *to = kv_pool_shelf(pool, move->to_host, move->shelves[i]);
     const struct kv_block_key *key = kv_pages_key(from, move->from[i]);
-    if (key && kv_index_find(to->index, key) == KV_NO_PAGE)
+    if (!key || kv_index_find(to->index, key) != KV_NO_PAGE)
+        return;
+    struct kv_cached_page about = from->cached[move->from[i]];
+    if (about.edition <= settled.edition && about.written_at <= settled.written_at)
         kv_pages_cache(to, move->to[i], key, use_across(from, move->from[i], to),
-                       (struct kv_cached_page){from->cached[move->from[i]].edition, 0});
+                       (struct kv_cached_page){about.edition, 0});
+}
+
+/* Lets go of the lock meanwhile. */
+static kv_status carry_out(kv_pool *pool, const struct kv_move *move)
+{
+    struct kv_cached_page settled = {pool->next_edition, pool->timeline.passed};
+    pthread_mutex_unlock(&pool->lock);
+    kv_status status = kv_move_copy(pool, move);
+    pthread_mutex_lock(&pool->lock);
+    KV_TRY(status);
+    pool->tier->pages_moved[move->to_host] += move->count;
+    for (uint32_t i = 0; i < move->count; i++)
+        cache_copy(pool, move, i, settled);
+    return KV_OK;
 }
 
 static void end_move(kv_pool *pool, struct kv_move *move, kv_status status)
 {
-    for (uint32_t i = 0; !status && i < move->count; i++)
-        cache_copy(pool, move, i);
     for (uint32_t i = move->count; i-- > 0;) {
         struct kv_pages *from = kv_pool_shelf(pool, !move->to_host, move->shelves[i]);
         kv_pages_release(kv_pool_shelf(pool, move->to_host, move->shelves[i]), &move->to[i], 1, 0);
@@ -107,7 +82,8 @@ static void end_move(kv_pool *pool, struct kv_move *move, kv_status status)
     if (!move->sequence)
         return;
     move->sequence->moves -= !status;
-    move->sequence->move_failure = status ? status : move->sequence->move_failure;
+    if (!move->sequence->move_failure)
+        move->sequence->move_failure = status;
     kv_sequence_unmention_locked(move->sequence);
     kv_list_remove(&move->in_tier);
     free(move);
@@ -125,7 +101,16 @@ static bool lacks_copy(struct kv_pages *pages, uint32_t id, struct kv_pages *hos
     return false;
 }
 
-/* Pages become idle from a sequence's last to its first, and a move has them the other way round. */
+static bool next_has_copy(const struct kv_pages *pages, const struct kv_pages *host)
+{
+    uint32_t id = kv_pages_next_unsaved(pages);
+    const struct kv_block_key *key = id == KV_NO_PAGE ? NULL : kv_pages_key(pages, id);
+    return key && kv_index_find(host->index, key) != KV_NO_PAGE;
+}
+
+/* Pages become idle from a sequence's last to its first, and a move has them the other way round. Eviction
+ * relies on that order, so a page that needs no copy must not overtake those that are gathered. And
+ * once these fill the tier, the rest must wait to evict them, or it would keep ends without beginnings. */
 static void gather_unsaved(kv_pool *pool, uint32_t shelf, struct kv_move *move)
 {
     struct kv_pages *pages = kv_pool_shelf(pool, false, shelf);
@@ -140,6 +125,8 @@ static void gather_unsaved(kv_pool *pool, uint32_t shelf, struct kv_move *move)
         move->shelves[move->count] = shelf;
         move->from[move->count] = id;
         kv_pages_take(host, &move->to[move->count++], 1);
+        if (!kv_pages_available(host) || next_has_copy(pages, host))
+            break;
     }
     for (uint32_t i = 0; i < move->count / 2; i++) {
         KV_SWAP(move->from[i], move->from[move->count - 1 - i]);
@@ -166,21 +153,53 @@ static struct kv_move *oldest_move(const struct kv_host_tier *tier)
     return kv_list_is_empty(&tier->moves) ? NULL : KV_CONTAINER(tier->moves.next, struct kv_move, in_tier);
 }
 
+static bool is_futile(const struct kv_move *move)
+{
+    return move->sequence->move_failure || !move->sequence->references;
+}
+
+/* One that waits for a stream holds up no other. A sequence's own stay in order, since their moments do. */
+static struct kv_move *next_move(kv_pool *pool)
+{
+    KV_EACH (node, &pool->tier->moves) {
+        struct kv_move *move = KV_CONTAINER(node, struct kv_move, in_tier);
+        if (move->moment <= pool->timeline.passed || is_futile(move))
+            return move;
+    }
+    return NULL;
+}
+
+/* Nothing else may call on the pool for a while, and cached pages are saved only once they have retired. */
+static int64_t time_to_next_look(kv_pool *pool)
+{
+    if (oldest_move(pool->tier))
+        return EAGER_LOOK;
+    KV_EACH_SHELF (shelf, pool)
+        if (kv_pool_shelf(pool, false, shelf)->has_cached_retiring)
+            return CASUAL_LOOK;
+    return 0;
+}
+
+static void work_or_wait(kv_pool *pool)
+{
+    if (time_to_next_look(pool))
+        kv_timeline_advance(pool);
+    struct kv_move *move = next_move(pool);
+    if (move) {
+        end_move(pool, move, is_futile(move) ? KV_CANCELLED : carry_out(pool, move));
+    } else if (!save_some(pool)) {
+        int64_t time = time_to_next_look(pool);
+        kv_cond_wait_until(&pool->tier->has_work, &pool->lock, time ? kv_now() + time : KV_NEVER);
+    }
+}
+
 static void *run(void *argument)
 {
     kv_pool *pool = argument;
     struct kv_host_tier *tier = pool->tier;
     pthread_mutex_lock(&pool->lock);
-    while (!tier->is_stopping) {
-        struct kv_move *move = oldest_move(tier);
-        if (move && move->moment > pool->timeline.passed)
-            kv_timeline_advance(pool);
-        if (move && move->moment <= pool->timeline.passed)
-            end_move(pool, move,
-                     move->sequence->move_failure ? move->sequence->move_failure : carry_out(pool, move));
-        else if (!save_some(pool))
-            kv_cond_wait_until(&tier->has_work, &pool->lock, move ? kv_now() + STREAM_LOOK : KV_NEVER);
-    }
+    while (!tier->is_stopping)
+        work_or_wait(pool);
     for (struct kv_move *move; (move = oldest_move(tier));)
         end_move(pool, move, KV_CANCELLED);
     pthread_mutex_unlock(&pool->lock);

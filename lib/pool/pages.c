@@ -93,6 +93,10 @@ static void put_away(struct kv_pages *pages, uint32_t id)
     if (is_in_engines_use(pages, id)) {
         pages->flags[id].waits = true;
         pages->retiring[pages->retiring_count++] = id;
+        if (pages->saver && !pages->has_cached_retiring && kv_pages_key(pages, id)) {
+            pages->has_cached_retiring = true;
+            pthread_cond_signal(pages->saver);
+        }
     } else if (!kv_pages_key(pages, id)) {
         pages->free[pages->free_count++] = id;
     } else if (pages->saver && !pages->flags[id].is_saved) {
@@ -121,6 +125,7 @@ void kv_pages_pass(struct kv_pages *pages, uint64_t moment)
     uint32_t count = pages->retiring_count;
     pages->passed = moment;
     pages->retiring_count = 0;
+    pages->has_cached_retiring = false;
     for (uint32_t i = 0; i < count; i++) {
         uint32_t id = pages->retiring[i];
         pages->flags[id].waits = false;
@@ -176,6 +181,11 @@ void kv_pages_forget_all(struct kv_pages *pages)
         kv_pages_forget(pages, id);
 }
 
+uint32_t kv_pages_next_unsaved(const struct kv_pages *pages)
+{
+    return pages->unsaved_count ? pages->unsaved[pages->first_unsaved] : KV_NO_PAGE;
+}
+
 uint32_t kv_pages_begin_saving(struct kv_pages *pages)
 {
     while (pages->unsaved_count) {
@@ -198,6 +208,6 @@ uint32_t kv_pages_begin_saving(struct kv_pages *pages)
 void kv_pages_end_saving(struct kv_pages *pages, uint32_t id)
 {
     pages->saving_count--;
-    pages->flags[id].is_saved = true;
+    pages->flags[id].is_saved = pages->references[id] == 1; /* or else it has been claimed meanwhile */
     kv_pages_release(pages, &id, 1, 0);
 }

@@ -43,6 +43,7 @@ struct kv_pages {
 
     /* Only with that, and before a host tier. */
     pthread_cond_t *saver;
+    bool has_cached_retiring;
     uint32_t *unsaved; /* a ring */
     uint32_t first_unsaved;
     uint32_t unsaved_count;
@@ -93,6 +94,9 @@ uint32_t kv_pages_cache(struct kv_pages *pages, uint32_t id, const struct kv_blo
 /* Takes the key from a page, such as one that is about to change. */
 void kv_pages_forget(struct kv_pages *pages, uint32_t id);
 void kv_pages_forget_all(struct kv_pages *pages);
+
+/* The page that is next in line for the host tier, unless it has been claimed since; or KV_NO_PAGE. */
+uint32_t kv_pages_next_unsaved(const struct kv_pages *pages);
 
 /* Claims the next page that waits for the host tier; KV_NO_PAGE if there is none. */
 uint32_t kv_pages_begin_saving(struct kv_pages *pages);

@@ -50,7 +50,8 @@ static kv_status relocate(void *context)
     kv_sequence_swap_pages(pool, sequence, draft);
     draft->used_until = kv_max(sequence->used_until, relocation->moment);
     if (furnishing.move) {
-        furnishing.move->moment = sequence->is_paused ? kv_max(sequence->written_at, relocation->moment) : 0;
+        sequence->written_at = kv_max(sequence->written_at, relocation->moment);
+        furnishing.move->moment = sequence->written_at;
         kv_move_submit_locked(pool, furnishing.move, sequence);
     }
     kv_sequence_release_locked(pool, draft);

@@ -177,6 +177,7 @@ kv_status kv_pool_attempt(kv_pool *pool, kv_status (*attempt)(void *context), vo
         if (!room_may_come)
             return status;
         KV_TRY_IN(kv_back_off(began ? began : kv_now(), deadline),
-                  "waiting for the engine's stream to finish with removed pages");
+                  "waiting for the engine's stream%s to finish with removed pages",
+                  pool->tier ? " or the host tier" : "");
     }
 }

@@ -98,6 +98,8 @@ static kv_status stage_pull(struct kv_session *session, bool into)
     struct kv_sequence *sequence = into ? session->change.filled : session->change.added;
     bool only_stages = session->request.cursor == session->request.size;
     kv_status status = sequence && !only_stages ? pull_into(session, sequence, &outcome) : KV_OK;
+    if (sequence && !into && only_stages) /* blocks from the host tier must be there by the commit */
+        status = kv_sequence_await_moves(session->node->pool, sequence, session->deadline);
     if (sequence && !into) {
         /* A rank that retains nothing of the prefix has no say in its length. */
         outcome.has_sought = sequence->shape.dp_rank == session->node->pool->share.dp_rank &&
