@@ -112,6 +112,7 @@ bin_kv_bench_SOURCES = \
 	bin/bench/replay_trace.c \
 	bin/bench/replay_trace.h \
 	bin/bench/soak.c \
+	bin/bench/tier.c \
 	bin/bench/transfer.c
 
 if HAVE_UCX

@@ -51,10 +51,11 @@ static const struct tool tool = {
     "       kv-bench pool\n"
     "       kv-bench attention [--tokens N] [--order O] [--block N] [--device D] [--case LIST]\n"
     "       kv-bench lora [--model M] [--layers N] [--tokens N] [--adapters N] [--device D] [--case LIST]\n"
+    "       kv-bench tier [LAYOUT] [--tokens N] --device D\n"
     "       kv-bench replay TRACE [LAYOUT] [--blocks N[,N...] | --size BYTES] [--policy P] [--plot FILE]\n"
     "Measure transfers beside their baselines, checking every value; run many at once, with cancels;\n"
-    "measure the bookkeeping of a decode step and a fork; measure attention or LoRA adapters; or show\n"
-    "the hit rate that a trace of requests gets from prefix caches of several sizes.\n"
+    "measure the bookkeeping of a decode step and a fork; measure attention, LoRA adapters or the host\n"
+    "tier; or show the hit rate that a trace of requests gets from prefix caches of several sizes.\n"
     "LAYOUT is the source (--model llama-3.1-8b --tp 4, 8192 tokens). The cases are small, small-first and\n"
     "layer-wise; on the host shm-reshard, shm-reshard-vs-ucx, shm-reorder, shm-convert, ucx-tcp, "
     "footprint,\n"
@@ -163,6 +164,19 @@ static int run_lora(void)
     return bench_exit_code();
 }
 
+static int run_tier(void)
+{
+    if (settings.cases || settings.to_file || settings.to_device || settings.peer || capacity.host_tokens ||
+        capacity.host_bytes)
+        usage_error("tier sizes its own host tier, and takes only a layout, its size, --device and --rounds");
+    if (strncmp(settings.device, "cuda", strlen("cuda")) != 0)
+        usage_error("tier measures a pool on a GPU; give --device cuda");
+    prepare_environment();
+    choose_default_layout(false);
+    bench_tier(&settings);
+    return bench_exit_code();
+}
+
 static int run_replay(struct operands operands)
 {
     kv_capacity sizes = {sizeof sizes, .tokens = capacity.tokens, .bytes = capacity.bytes};
@@ -192,9 +206,11 @@ int main(int argc, char **argv)
         return run_attention();
     if (operands.count == 1 && strcmp(operands.values[0], "lora") == 0)
         return run_lora();
+    if (operands.count == 1 && strcmp(operands.values[0], "tier") == 0)
+        return run_tier();
     bool soaks = operands.count == 1 && strcmp(operands.values[0], "soak") == 0;
     if (!soaks && (operands.count != 1 || strcmp(operands.values[0], "transfer") != 0))
-        usage_error("name the benchmark to run: transfer, soak, pool, attention, lora or replay");
+        usage_error("name the benchmark to run: transfer, soak, pool, attention, lora, tier or replay");
     if (settings.peer &&
         (soaks || settings.cases || settings.to_file || layout_flags_given() || !strchr(settings.peer, ':')))
         usage_error(

@@ -71,5 +71,6 @@ void bench_transfer(const struct bench_settings *settings);
 void bench_peer(const struct bench_settings *settings);
 void bench_pool(const struct bench_settings *settings);
 void bench_soak(const struct bench_settings *settings);
+void bench_tier(const struct bench_settings *settings);
 
 #endif

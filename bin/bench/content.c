@@ -29,7 +29,7 @@ uint64_t scramble(uint64_t bits)
     return bits ^ bits >> 32;
 }
 
-static size_t width_of(kv_dtype dtype)
+size_t width_of(kv_dtype dtype)
 {
     return dtype == KV_F32 ? 4 : dtype == KV_F16 || dtype == KV_BF16 ? 2 : 1;
 }

@@ -17,6 +17,7 @@ struct content {
 };
 
 uint64_t scramble(uint64_t bits);
+size_t width_of(kv_dtype dtype);
 
 void write_content(const struct content *content);
 
