@@ -99,9 +99,10 @@ static int show(const kv_descriptor *descriptor, void *unused)
 static int describe_file(const char *path)
 {
     int fd = strcmp(path, "-") == 0 ? STDIN_FILENO : open(path, O_RDONLY | O_CLOEXEC);
+    kv_file_options options = {sizeof options, client_options.timeout};
     kv_descriptor *result;
     int code = fd < 0 || is_cache_file(fd, path)
-                   ? print_result(kv_file_describe(path, &result), &result)
+                   ? print_result(kv_file_describe(path, &options, &result), &result)
                    : for_each_descriptor(fd, file_title(path), "descriptor", show, NULL);
     close_file(fd);
     return code;

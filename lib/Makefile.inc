@@ -164,6 +164,8 @@ libkv_internal_la_SOURCES = \
 	lib/pool/rewrite.h \
 	lib/pool/sequence.c \
 	lib/pool/sequence.h \
+	lib/pool/sharing.c \
+	lib/pool/sharing.h \
 	lib/pool/snapshot.c \
 	lib/pool/tables.c \
 	lib/pool/timeline.c \

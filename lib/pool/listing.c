@@ -45,9 +45,9 @@ static json_t *with_sharing(json_t *seq, const struct kv_sequence *sequence, uin
     for (uint32_t i = 0; i < kv_blocks_count(list->blocks); i++) {
         const struct holders *of_page = &holders[list->pages[i]];
         shared += of_page->count > 1;
-        if (of_page->count > 1 && of_page->oldest != sequence && of_page->oldest != named &&
-            json_array_size(sharers) < MOST_NAMED_SHARERS) {
+        if (of_page->count > 1 && of_page->oldest != sequence && of_page->oldest != named) {
             named = of_page->oldest;
+            json_array_remove(sharers, MOST_NAMED_SHARERS - 1); /* so the last shares the longest prefix */
             sharers = kv_json_pushed(sharers, json_string(named->id));
         }
     }

@@ -140,7 +140,7 @@ void kv_sequence_outline(kv_pool *pool, const struct kv_sequence *sequence, bool
 void kv_sequence_outline_locked(const kv_pool *pool, const struct kv_sequence *sequence, bool streaming,
                                 struct kv_shape *shape, uint64_t *revision);
 
-/* Of that outline. Waits until it is written, but for what `written` is to tell of. */
+/* Of that outline, and in the same tier. Waits until it is written, but for what `written` is to tell of. */
 kv_status kv_sequence_snapshot(kv_pool *pool, struct kv_sequence *original, bool streaming,
                                struct kv_deadline deadline, struct kv_sequence **snapshot);
 

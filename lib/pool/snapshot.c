@@ -1,5 +1,4 @@
 /* Sequences that share another's pages. */
-#include "pool/host_tier.h"
 #include "pool/reuse.h"
 
 #include <string.h>
@@ -108,12 +107,11 @@ static kv_status snapshot_locked(kv_pool *pool, const struct kv_sequence *origin
     return KV_OK;
 }
 
-/* Peers read the pool proper, so that gets a copy of a paused sequence for as long as the snapshot lasts. */
-static kv_status make_readable(kv_pool *pool, struct kv_sequence *snapshot, struct kv_deadline deadline)
+static kv_status await_written(kv_pool *pool, const struct kv_sequence *snapshot, struct kv_deadline deadline)
 {
     KV_TRY_IN(kv_timeline_await(pool, snapshot->written_at, deadline), "the engine has not written '%s'",
               snapshot->id);
-    return snapshot->is_paused ? kv_sequence_move_across(pool, snapshot, deadline) : KV_OK;
+    return KV_OK;
 }
 
 kv_status kv_sequence_snapshot(kv_pool *pool, struct kv_sequence *original, bool streaming,
@@ -127,7 +125,7 @@ kv_status kv_sequence_snapshot(kv_pool *pool, struct kv_sequence *original, bool
         if (!copy)
             KV_TRY_IN(kv_back_off(began, deadline), "waiting for the engine to write '%s'", original->id);
     }
-    kv_status status = make_readable(pool, copy, deadline);
+    kv_status status = await_written(pool, copy, deadline);
     if (status)
         kv_sequence_release(pool, copy);
     else

@@ -1,5 +1,5 @@
 /* A sequence's block tables, and the views that they make. */
-#include "pool/pool.h"
+#include "pool/host_tier.h"
 
 #include <string.h>
 
@@ -83,7 +83,7 @@ struct kv_share kv_sequence_share(const kv_pool *pool, const struct kv_shape *sh
 void kv_sequence_view(const kv_pool *pool, const struct kv_sequence *sequence, struct kv_view *view)
 {
     view->share = kv_sequence_share(pool, &sequence->shape);
-    view->planes = pool->planes;
+    view->planes = sequence->is_paused ? pool->tier->planes : pool->planes;
     const uint32_t *state =
         sequence->checkpoint_count ? &sequence->checkpoints[sequence->checkpoint_count - 1].page : NULL;
     for (uint32_t group = 0; group < pool->layout.group_count; group++) {

@@ -83,7 +83,7 @@ static kv_status read_sequence(struct reading *reading)
     struct kv_filed_seq *seq = &reading->input->seq;
     uint64_t sum;
     KV_TRY_IN(adopt(reading, seq), "%s", reading->input->title);
-    KV_TRY(kv_stocking_begin(&reading->stocking, seq->id, &seq->shape));
+    KV_TRY(kv_stocking_begin(&reading->stocking, seq));
     KV_TRY(pass_parts(reading));
     KV_TRY(kv_stocking_seal(&reading->stocking, &sum));
     json_t *about = kv_summed_seq_to_json(&seq->shape, seq->id, reading->stocking.verifies ? &sum : NULL,

@@ -47,12 +47,29 @@ static kv_status create(struct saving *saving, const char *path, bool holds_pool
     return KV_OK;
 }
 
-static kv_status write_claimed(struct saving *saving)
+static bool is_paused(const json_t *listed)
+{
+    return json_is_true(json_object_get(listed, "paused"));
+}
+
+/* `listed` is the sequence's entry in its pool's list, or NULL. */
+static struct kv_filed_seq filed_seq_of(const struct saving *saving, const json_t *listed)
 {
     const struct kv_claim *claim = &saving->drawing.claim;
-    const kv_layout *layout = kv_client_layout(saving->client);
-    struct kv_filed_seq seq = {.shape = claim->shape, .has_dp_rank = layout->dp_size > 1};
+    const json_t *sharers = json_object_get(listed, "shares_with");
+    const char *kin = json_string_value(json_array_get(sharers, json_array_size(sharers) - 1));
+    struct kv_filed_seq seq = {.shape = claim->shape,
+                               .has_dp_rank = kv_client_layout(saving->client)->dp_size > 1,
+                               .is_paused = is_paused(listed)};
     kv_copy_text(seq.id, sizeof seq.id, claim->id);
+    kv_copy_text(seq.kin, sizeof seq.kin, kin ? kin : "");
+    return seq;
+}
+
+static kv_status write_claimed(struct saving *saving, const json_t *listed)
+{
+    const kv_layout *layout = kv_client_layout(saving->client);
+    struct kv_filed_seq seq = filed_seq_of(saving, listed);
     KV_TRY_IN(kv_archive_add_sequence(&saving->writer, &seq), "%s", saving->title);
     if (json_array_append_new(saving->sequences, kv_shape_to_json(&seq.shape, seq.id)) != 0)
         return kv_fail_memory();
@@ -94,7 +111,7 @@ static kv_status save_one(struct saving *saving, const char *id, const char *pat
     saving->bytes = kv_route_bytes(&whole);
 
     KV_TRY(create(saving, path, false));
-    KV_TRY(write_claimed(saving));
+    KV_TRY(write_claimed(saving, NULL));
     KV_TRY_IN(kv_archive_finish(&saving->writer, flags & KV_MOVE), "%s", saving->title);
     bool finished = kv_drawing_finish(&saving->drawing) == KV_OK;
     json_t *transfer = transfer_of(saving);
@@ -135,10 +152,19 @@ static kv_status save_listed(struct saving *saving, const json_t *listed)
     if (status == KV_NOT_FOUND && !saving->drawing.claim.link)
         return KV_OK;
     KV_TRY(status);
-    KV_TRY(write_claimed(saving));
+    KV_TRY(write_claimed(saving, listed));
     return kv_drawing_finish(&saving->drawing);
 }
 
+static kv_status save_those(struct saving *saving, const json_t *listing, bool paused)
+{
+    for (size_t i = 0; i < json_array_size(listing); i++)
+        if (is_paused(json_array_get(listing, i)) == paused)
+            KV_TRY(save_listed(saving, json_array_get(listing, i)));
+    return KV_OK;
+}
+
+/* A restore takes the paused ones through the pool proper, so they come before the others have filled it. */
 static kv_status save_all(struct saving *saving, const json_t *pool, const char *path, kv_descriptor **result)
 {
     const json_t *listing = json_object_get(pool, "sequences");
@@ -150,8 +176,8 @@ static kv_status save_all(struct saving *saving, const json_t *pool, const char 
                          kv_layout_bytes_per_token(kv_client_layout(saving->client));
 
     KV_TRY(create(saving, path, true));
-    for (size_t i = 0; i < json_array_size(listing); i++)
-        KV_TRY(save_listed(saving, json_array_get(listing, i)));
+    KV_TRY(save_those(saving, listing, true));
+    KV_TRY(save_those(saving, listing, false));
     KV_TRY_IN(kv_archive_finish(&saving->writer, false), "%s", saving->title);
     return describe(saving, true, transfer_of(saving), result);
 }

@@ -24,7 +24,7 @@ kv_status kv_drawing_begin(struct kv_drawing *drawing, const char *id, uint32_t 
     const kv_layout *layout = kv_client_layout(drawing->slabs.client);
     drawing->walk = (struct kv_part_walk){layout, &drawing->claim.shape.extent, .dtype = layout->dtype};
     drawing->bytes = 0;
-    return kv_client_claim(drawing->slabs.client, id, dp_rank, flags, drawing->slabs.deadline,
+    return kv_client_claim(drawing->slabs.client, id, dp_rank, flags | KV_IN_PLACE, drawing->slabs.deadline,
                            &drawing->claim);
 }
 
@@ -40,8 +40,7 @@ static kv_status fetch_by_stream(struct kv_drawing *drawing, struct kv_source *s
                              .deadline = next_deadline(drawing)};
     fetch.supply.sources = source;
     fetch.supply.count = 1;
-    if (fetch.supply.tcp)
-        fetch.supply.transport = KV_TLS;
+    fetch.supply.transport = KV_TLS; /* which maps nothing, and on one host is a plain Unix socket */
     return kv_fetch(&fetch, &drawing->outcome);
 }
 

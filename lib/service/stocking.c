@@ -25,17 +25,16 @@ kv_status kv_stocking_close(struct kv_stocking *stocking, kv_status status)
     return kv_failure_raise(&failure);
 }
 
-kv_status kv_stocking_begin(struct kv_stocking *stocking, const char *id, const struct kv_shape *shape)
+kv_status kv_stocking_begin(struct kv_stocking *stocking, const struct kv_filed_seq *seq)
 {
     kv_client *client = stocking->slabs.client;
     struct kv_message *message = kv_link_request(client->link);
-    kv_put_text(message, id);
-    kv_put_shape(message, shape, kv_client_layout(client));
+    kv_put_text(message, seq->id);
+    kv_put_shape(message, &seq->shape, kv_client_layout(client));
     stocking->has_reserved = false; /* the pool ends the import itself if this fails */
     KV_TRY(kv_client_call(client, KV_OP_BEGIN_IMPORT, stocking->slabs.deadline));
     stocking->has_reserved = true;
-    stocking->id = id;
-    stocking->shape = shape;
+    stocking->seq = seq;
     stocking->origin = kv_get_nonce(message);
     stocking->expected_sum = 0;
     return KV_OK;
@@ -49,7 +48,7 @@ kv_status kv_stocking_buffer(struct kv_stocking *stocking, char **buffer)
 
 static void name_sequence(const struct kv_stocking *stocking, struct kv_message *request)
 {
-    kv_put_text(request, stocking->id);
+    kv_put_text(request, stocking->seq->id);
     kv_put_nonce(request, stocking->origin);
 }
 
@@ -97,10 +96,11 @@ static kv_status put_in_rank(struct kv_stocking *stocking, uint32_t rank, const 
                              const struct kv_slab *slab)
 {
     kv_client *client = stocking->slabs.client;
-    struct kv_route route = kv_whole_route(kv_client_layout(client), &stocking->shape->extent, part->dtype);
+    struct kv_route route =
+        kv_whole_route(kv_client_layout(client), &stocking->seq->shape.extent, part->dtype);
     route.to = kv_share_of(route.model, rank);
     route.scope = slab->scope;
-    uint64_t bytes = route.to.dp_rank == stocking->shape->dp_rank ? kv_route_bytes(&route) : 0;
+    uint64_t bytes = route.to.dp_rank == stocking->seq->shape.dp_rank ? kv_route_bytes(&route) : 0;
     if (bytes == 0)
         return KV_OK;
 
@@ -137,8 +137,10 @@ kv_status kv_stocking_seal(struct kv_stocking *stocking, uint64_t *sum)
     for (uint64_t turn = stocking->turn; turn < stocking->turn + KV_SLABS; turn++)
         KV_TRY(kv_slabs_await(&stocking->slabs, turn));
     struct kv_message *message = kv_link_request(client->link);
-    kv_put(message, stocking->verifies);
     kv_put(message, stocking->expected_sum);
+    kv_put(message, stocking->verifies);
+    kv_put_text(message, stocking->seq->kin);
+    kv_put(message, stocking->seq->is_paused);
     KV_TRY(kv_client_call(client, KV_OP_SEAL_IMPORT, stocking->slabs.deadline));
     *sum = kv_get(message);
     return KV_OK;

@@ -3,6 +3,7 @@
 #define KV_SERVICE_STOCKING_H
 
 #include "service/slabs.h"
+#include "store/archive/format.h"
 
 /* All zeros is none. */
 struct kv_stocking {
@@ -12,9 +13,7 @@ struct kv_stocking {
     uint64_t turn;
     struct kv_outcome outcome;
 
-    /* The present sequence; borrowed. */
-    const char *id;
-    const struct kv_shape *shape;
+    const struct kv_filed_seq *seq; /* the present one; borrowed */
     struct kv_nonce origin;
     uint64_t expected_sum; /* over all ranks, in the pool's dtype */
 };
@@ -27,7 +26,7 @@ kv_status kv_stocking_open(struct kv_stocking *stocking, kv_client *client, uint
 kv_status kv_stocking_close(struct kv_stocking *stocking, kv_status status);
 
 /* Reserves hidden pages. */
-kv_status kv_stocking_begin(struct kv_stocking *stocking, const char *id, const struct kv_shape *shape);
+kv_status kv_stocking_begin(struct kv_stocking *stocking, const struct kv_filed_seq *seq);
 
 /* Gives a buffer for the next part, which the second call then sends on its way. */
 kv_status kv_stocking_buffer(struct kv_stocking *stocking, char **buffer);

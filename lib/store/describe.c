@@ -1,5 +1,6 @@
 /* Describes a cache file without a pool. */
 #include "base/json_fields.h"
+#include "base/options.h"
 #include "layout/descriptor.h"
 #include "layout/layout_json.h"
 #include "store/input.h"
@@ -30,6 +31,8 @@ static kv_status list_sequences(struct kv_input *input, char *buffer, json_t *se
         while (kv_range_length(part.tokens));
         json_t *seq =
             kv_summed_seq_to_json(&input->seq.shape, input->seq.id, &input->sum, input->model->dtype);
+        if (input->seq.is_paused)
+            seq = kv_json_with(seq, "paused", json_true());
         if (json_array_append_new(sequences, seq) != 0)
             return kv_fail_memory();
     }
@@ -49,13 +52,18 @@ static kv_status describe(struct kv_input *input, json_t *sequences, kv_descript
                               descriptor);
 }
 
-kv_status kv_file_describe(const char *path, kv_descriptor **descriptor)
+kv_status kv_file_describe(const char *path, const kv_file_options *options, kv_descriptor **descriptor)
 {
     KV_REQUIRE(path);
     KV_REQUIRE(descriptor);
+    kv_file_options given;
+    int64_t timeout;
+    KV_READ_OPTIONS(given, options);
+    KV_TRY(kv_duration("timeout", given.timeout, KV_DEFAULT_FILE_TIMEOUT, &timeout));
+
     struct kv_input *input;
     json_t *sequences = json_array();
-    kv_status status = kv_input_open(path, kv_deadline_in(KV_DEFAULT_FILE_TIMEOUT, -1), &input);
+    kv_status status = kv_input_open(path, kv_deadline_in(timeout, -1), &input);
     if (!status)
         status = describe(input, sequences, descriptor);
     json_decref(sequences);

@@ -68,12 +68,15 @@ static kv_status check_begun(const struct kv_session *session)
 
 static kv_status seal(struct kv_session *session, struct kv_round *round)
 {
-    bool verify = kv_get(&session->request);
     uint64_t expected = kv_get(&session->request);
+    bool verify = kv_get(&session->request);
+    struct kv_message *request = kv_round_request(round, 0);
+    kv_put(request, verify);
+    kv_put_text(request, kv_get_text(&session->request));
+    kv_put(request, kv_get(&session->request));
     KV_TRY(kv_message_check(&session->request));
 
     round->deadline = session->deadline;
-    kv_put(kv_round_request(round, 0), verify);
     kv_round_share_request(round);
     KV_TRY(kv_round_run(round, KV_OP_CHECK_IMPORT));
 

@@ -2,6 +2,7 @@
 #include "base/json_fields.h"
 #include "device/digest.h"
 #include "device/fill.h"
+#include "pool/host_tier.h"
 #include "pool/reuse.h"
 #include "transfer/locate.h"
 #include "transfer/tasks.h"
@@ -49,15 +50,22 @@ static kv_status pin(struct kv_session *session)
     kv_pool *pool = session->node->pool;
     struct kv_nonce offer = kv_get_nonce(&session->request);
     int64_t lease = (int64_t)kv_min(kv_get(&session->request), KV_LONGEST_WAIT);
+    bool in_place = kv_get(&session->request);
     struct kv_sequence *snapshot = NULL;
     KV_TRY(take_snapshot(session, &snapshot));
     if (!snapshot) {
         kv_put_bytes(&session->reply, "", 0);
         return KV_OK;
     }
-    put_tables(&session->reply, pool, snapshot);
+
+    /* Peers map the pool proper, so that gets a copy of a paused sequence for as long as the offer lasts. */
     kv_status status =
-        kv_offers_pin(&session->node->offers, offer, snapshot, pool->rank ? outlasting(lease) : lease);
+        snapshot->is_paused && !in_place ? kv_sequence_move_across(pool, snapshot, session->deadline) : KV_OK;
+    if (!status) {
+        put_tables(&session->reply, pool, snapshot);
+        status =
+            kv_offers_pin(&session->node->offers, offer, snapshot, pool->rank ? outlasting(lease) : lease);
+    }
     kv_sequence_release(pool, snapshot);
 
     /* If rank 0 has given up waiting, its word that the offer has ended may have come before the pin. */
@@ -133,19 +141,25 @@ static kv_status sum_sequence(struct kv_session *session, struct kv_sequence *se
 
 static kv_status check_import(struct kv_session *session)
 {
+    kv_pool *pool = session->node->pool;
     struct kv_sequence *added = session->change.added;
-    struct kv_sums sums = {0};
+    bool verifies = kv_get(&session->request);
+    const char *kin = kv_get_text(&session->request);
+    bool pauses = kv_get(&session->request);
+    KV_TRY(kv_message_check(&session->request));
     if (!added)
         return kv_fail(KV_INVALID, "no import is staged");
-    if (kv_get(&session->request))
-        KV_TRY(sum_sequence(session, added, &sums));
-
-    struct kv_route route = kv_sequence_route(session->node->pool, added);
+    struct kv_route route = kv_sequence_route(pool, added);
     if (added->bytes_written != kv_route_bytes(&route))
         return kv_fail(KV_DAMAGED, "the import did not write all of the sequence");
+
+    struct kv_sums sums = {0};
+    KV_TRY(kv_change_share_prefix(pool, &session->change, kin, session->deadline));
+    if (verifies)
+        KV_TRY(sum_sequence(session, added, &sums));
     kv_put(&session->reply, sums.all);
     kv_put(&session->reply, sums.unique);
-    return kv_change_seal(session->node->pool, &session->change);
+    return kv_change_seal(pool, &session->change, pauses, session->deadline);
 }
 
 static kv_status stage_remove(struct kv_session *session)

@@ -119,8 +119,12 @@ kv_status kv_change_reserve(kv_pool *pool, struct kv_change *change, const char 
                             const struct kv_shape *shape, struct kv_nonce origin, bool reuses,
                             struct kv_deadline deadline);
 
-/* Sets that aside, so that another can be added. */
-kv_status kv_change_seal(kv_pool *pool, struct kv_change *change);
+/* Lets that share what it can with the sealed sequence of this id, if there is one. */
+kv_status kv_change_share_prefix(kv_pool *pool, struct kv_change *change, const char *kin,
+                                 struct kv_deadline deadline);
+
+/* Sets it aside, so that another can be added; if it `pauses`, in any host tier that the pool has. */
+kv_status kv_change_seal(kv_pool *pool, struct kv_change *change, bool pauses, struct kv_deadline deadline);
 void kv_change_end_sealed(kv_pool *pool, struct kv_change *change, bool commits);
 
 /* member_pull.c */

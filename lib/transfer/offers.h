@@ -59,6 +59,7 @@ kv_status kv_reading_end(struct kv_offers *offers, struct kv_reading *reading, k
 struct kv_terms {
     bool move;
     bool streaming;
+    bool in_place; /* see KV_IN_PLACE */
     uint64_t first_token;
     uint32_t dp_rank; /* these two name the sequence that a move removes */
     uint64_t serial;

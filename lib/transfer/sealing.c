@@ -1,16 +1,18 @@
 /* Lets an import bring in many sequences, of which all appear or none. */
+#include "pool/host_tier.h"
 #include "pool/reuse.h"
+#include "pool/sharing.h"
 #include "transfer/node.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-static bool has_sealed(const struct kv_change *change, const char *id)
+static const struct kv_sequence *find_sealed(const struct kv_change *change, const char *id)
 {
     for (size_t i = 0; i < change->sealed_count; i++)
         if (strcmp(change->sealed[i]->id, id) == 0)
-            return true;
-    return false;
+            return change->sealed[i];
+    return NULL;
 }
 
 /* Engines may use one id in several attention DP groups, and so may a pool that was saved. */
@@ -20,13 +22,20 @@ kv_status kv_change_reserve(kv_pool *pool, struct kv_change *change, const char 
 {
     kv_status status = (reuses ? kv_sequence_reserve_reusing : kv_sequence_reserve)(pool, id, shape, origin,
                                                                                     deadline, &change->added);
-    if (status != KV_BUSY || !has_sealed(change, id))
+    if (status != KV_BUSY || !find_sealed(change, id))
         return status;
     if (shape->dp_rank == pool->share.dp_rank)
         return kv_fail(KV_EXISTS, "two sequences named '%s' would be in one attention DP group", id);
     KV_TRY(kv_sequence_stand_for(pool, id, shape, &change->added));
     change->added->origin = origin;
     return KV_OK;
+}
+
+kv_status kv_change_share_prefix(kv_pool *pool, struct kv_change *change, const char *kin,
+                                 struct kv_deadline deadline)
+{
+    const struct kv_sequence *sealed = *kin ? find_sealed(change, kin) : NULL;
+    return sealed ? kv_sequence_share_prefix(pool, change->added, sealed, deadline) : KV_OK;
 }
 
 static void let_go(kv_pool *pool, struct kv_sequence *sequence, bool publishes)
@@ -51,9 +60,12 @@ static kv_status append(struct kv_change *change, struct kv_sequence *sequence)
 }
 
 /* The ranks of other DP groups have reserved a sequence only to see that its id is free. */
-kv_status kv_change_seal(kv_pool *pool, struct kv_change *change)
+kv_status kv_change_seal(kv_pool *pool, struct kv_change *change, bool pauses, struct kv_deadline deadline)
 {
-    if (change->added->shape.dp_rank == pool->share.dp_rank)
+    bool is_own = change->added->shape.dp_rank == pool->share.dp_rank;
+    if (is_own && pauses && pool->tier)
+        KV_TRY(kv_sequence_move_across(pool, change->added, deadline));
+    if (is_own)
         KV_TRY(append(change, change->added));
     else
         let_go(pool, change->added, false);

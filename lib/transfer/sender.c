@@ -75,6 +75,7 @@ static kv_status pin_everywhere(struct kv_round *round, struct kv_nonce offer, s
         kv_put_shape(&shape, &located.shape, &round->node->pool->layout);
     kv_put_nonce(request, offer);
     kv_put(request, lease);
+    kv_put(request, terms->in_place);
     kv_put(request, terms->streaming);
     kv_put_name(request, id, &located);
     kv_round_share_request(round);
@@ -93,7 +94,8 @@ static kv_status make_offer(struct kv_session *session, struct kv_round *round, 
     uint64_t lease = kv_get(request);
     uint64_t flags = kv_get(request);
     bool tied = kv_get(request);
-    struct kv_terms terms = {flags & KV_MOVE, flags & KV_STREAM, .first_token = kv_get(request)};
+    struct kv_terms terms = {flags & KV_MOVE, flags & KV_STREAM, flags & KV_IN_PLACE,
+                             .first_token = kv_get(request)};
     terms.watcher.id = kv_get_nonce(request);
     terms.watcher.tag = kv_get(request);
     KV_TRY(kv_message_check(request));

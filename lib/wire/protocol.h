@@ -5,6 +5,9 @@
 
 #define KV_PROTOCOL_VERSION 4
 
+/* A flag of KV_OP_OFFER. The claimant will map no rank, so a paused sequence can stay in the host tier. */
+#define KV_IN_PLACE (1U << 31)
+
 #define KV_MOST_AWAITED 2 /* layers in one KV_OP_AWAIT */
 
 enum kv_revision { KV_SET_WINDOW, KV_POP, KV_PAUSE, KV_RESUME };
@@ -45,7 +48,7 @@ enum kv_op {
     /* From rank 0 to the other ranks. A staged change waits on its connection for COMMIT or ABORT. A name is
        an id, an origin, tokens, a revision and a DP rank. */
     KV_OP_LOCATE = 35, /* id, unpublished -> origin, serial, revision and shape, or nothing */
-    KV_OP_PIN,         /* offer, lease, streaming, name -> pages */
+    KV_OP_PIN,         /* offer, lease, in place, streaming, name -> pages */
     KV_OP_EXTEND,      /* offer, lease */
     KV_OP_UNPIN,       /* offers */
 
@@ -85,7 +88,7 @@ enum kv_op {
                       -> id, shape, first token, transport, move, moved, outcome */
     KV_OP_DECLINE, /* the same, and a status and a sentence -> that failure */
     KV_OP_BEGIN_IMPORT, /* id, shape -> origin; after a seal, for one more sequence of the same import */
-    KV_OP_SEAL_IMPORT,  /* verify, sum -> sum */
+    KV_OP_SEAL_IMPORT,  /* sum, verify, kin, paused -> sum */
     KV_OP_END_IMPORT,   /* complete */
     KV_OP_FILL,         /* id, shape, seed */
     KV_OP_FORK,         /* parent, child, tokens -> shape */

@@ -55,7 +55,7 @@ static kv_status describe(const char *bytes, size_t count)
     assert_int_equal(ftruncate(fd, (off_t)count), 0);
     close(fd);
     kv_descriptor *descriptor = NULL;
-    kv_status status = kv_file_describe("s.tar", &descriptor);
+    kv_status status = kv_file_describe("s.tar", NULL, &descriptor);
     kv_descriptor_free(descriptor);
     return status;
 }

@@ -1,5 +1,8 @@
-/* What only a program can set up or see: one id in several DP groups, pools that change, and signals. */
+/* What only a program can set up or see: one id in several DP groups, forks that part, pools that change,
+ * signals. */
 #include "c/pair.h"
+
+#include "pool/sharing.h"
 
 #include <fcntl.h>
 #include <pthread.h>
@@ -64,6 +67,50 @@ static void an_id_that_several_dp_groups_use_returns_to_each(void **state)
     stop_serving(&source);
     stop_serving(&target);
     stop_serving(&merged);
+}
+
+#define KIN_TOKENS 39
+#define KIN_BLOCK 4
+
+/* Only the last layer has other values, from that token on. */
+static struct kv_sequence *write_parting_at(struct served *served, const char *id, uint32_t token)
+{
+    const struct naive_model *common = served->pool.model;
+    struct naive_model own = *common;
+    struct kv_sequence *sequence;
+    own.seed++;
+    naive_reserve(&served->pool, id);
+    naive_append(&served->pool, id, 0, 0, KIN_TOKENS);
+    naive_append(&served->pool, id, 1, 0, token);
+    served->pool.model = &own;
+    naive_append(&served->pool, id, 1, token, KIN_TOKENS);
+    served->pool.model = common;
+    assert_ok(kv_seq_publish(served->pool.ranks[0], id, NULL));
+    assert_ok(kv_sequence_find(served->pool.ranks[0], id, &sequence));
+    assert_ok(kv_timeline_await(served->pool.ranks[0], sequence->written_at, KV_NO_DEADLINE));
+    return sequence;
+}
+
+static void pages_are_shared_up_to_the_first_value_that_differs(void **state)
+{
+    (void)state;
+    static const struct naive_model model = {
+        2, {{0, 1, 4, 4, 0, 0, 0}, {0, 1, 4, 4, 0, 0, 0}}, KIN_TOKENS, 1, KV_BF16};
+    struct served served = {.pool = {&model, KV_BF16, KIN_BLOCK, "blkhn", 1, 1, 1, KIN_BLOCK, 1, 0, {2}}};
+    serve(&served, "source", 2);
+    kv_pool *pool = served.pool.ranks[0];
+    uint64_t blocks = kv_divide_up(KIN_TOKENS, KIN_BLOCK);
+    struct kv_sequence *kin = write_parting_at(&served, "kin", KIN_TOKENS);
+    for (uint32_t token = 0; token <= KIN_TOKENS; token += 3) {
+        struct kv_sequence *sequence = write_parting_at(&served, "s", token);
+        assert_ok(kv_sequence_share_prefix(pool, sequence, kin, KV_NO_DEADLINE));
+        kv_sequence_release(pool, sequence);
+        await_pages_used(&served, token == KIN_TOKENS ? blocks : 2 * blocks - token / KIN_BLOCK);
+        assert_ok(kv_client_remove(served.client, (const char *[]){"s"}, 1));
+        await_pages_used(&served, blocks);
+    }
+    kv_sequence_release(pool, kin);
+    stop_serving(&served);
 }
 
 struct saver {
@@ -157,6 +204,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(an_id_that_several_dp_groups_use_returns_to_each),
+        cmocka_unit_test(pages_are_shared_up_to_the_first_value_that_differs),
         cmocka_unit_test(a_save_keeps_what_it_has_begun_and_skips_what_has_gone),
         cmocka_unit_test(a_save_that_is_cancelled_does_not_pass_for_complete),
         cmocka_unit_test(a_reader_that_goes_away_raises_no_signal),

@@ -191,8 +191,10 @@ static void an_abandoned_import_gives_its_pages_back(void **state)
         assert_int_equal(pages_used_in(&target), 14);
 
         struct kv_message *message = kv_link_request(client->link);
-        kv_put(message, false);
         kv_put(message, 0);
+        kv_put(message, false);
+        kv_put_text(message, "");
+        kv_put(message, false);
         if (claims_to_be_done)
             assert_fails(kv_client_call(client, KV_OP_SEAL_IMPORT, kv_deadline_in(60 * KV_SECOND, -1)),
                          KV_DAMAGED, "did not write all");

@@ -118,7 +118,7 @@ static void pass_through_a_file(const char *path, struct digest digest)
                                  .flags = KV_ALLOW_LOSSY | KV_VERIFY};
     kv_descriptor *file = NULL;
     assert_ok(kv_client_export(source.served.client, "s", path, NULL, NULL));
-    assert_ok(kv_file_describe(path, &file));
+    assert_ok(kv_file_describe(path, NULL, &file));
     assert_string_equal(string_at(file, "seq.digest"), digest.text);
     kv_descriptor_free(file);
     assert_ok(kv_client_import(target.served.client, path, &options, NULL));
@@ -190,6 +190,49 @@ static void all_state_moves_through_an_archive(void **state)
 {
     (void)state;
     check_random_moves("s.tar", 4500);
+}
+
+static void compare_family(const char *const *ids, const struct story *stories, size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        assert_ok(stepper_compare(&target, ids[i], &stories[i]));
+}
+
+/* Each has left "s" at another point. They share pages again, and must still go their own ways. */
+static void check_restored_forks(void)
+{
+    static const char *const ids[] = {"elder", "younger", "s"};
+    struct story stories[COUNT(ids)];
+    start();
+    for (size_t i = 0; i < COUNT(ids) - 1; i++) {
+        go_on(&source, &story, PICK(0, 1, 3));
+        stepper_fork(&source, "s", ids[i], KV_ALL_TOKENS);
+        stepper_publish(&source, ids[i]);
+        stories[i] = story;
+        if (random_below(2))
+            advance(&source, ids[i], &stories[i], 1 + random_below(24));
+    }
+    go_on(&source, &story, random_below(3));
+    stories[COUNT(ids) - 1] = story;
+
+    kv_import_options options = {sizeof options, .dp_rank = {&target.served.pool.dp_rank, 1},
+                                 .flags = KV_ALLOW_LOSSY};
+    assert_ok(kv_client_save(source.served.client, "s.tar", NULL, NULL));
+    assert_ok(kv_client_import(target.served.client, "s.tar", &options, NULL));
+    compare_family(ids, stories, COUNT(ids));
+    for (size_t i = 0; i < COUNT(ids); i++)
+        advance(&target, ids[i], &stories[i], PICK(1, 2, 9));
+    compare_family(ids, stories, COUNT(ids));
+    stop();
+}
+
+static void forks_return_from_a_saved_pool(void **state)
+{
+    (void)state;
+    for (unsigned number = 0; number < cases_for_device(CASES); number++) {
+        choose_case(4700 + number, 4);
+        check_restored_forks();
+    }
 }
 
 #ifdef HAVE_NCCL
@@ -486,6 +529,7 @@ int main(void)
         cmocka_unit_test(all_state_moves_by_ucx),
         cmocka_unit_test(all_state_moves_through_a_file),
         cmocka_unit_test(all_state_moves_through_an_archive),
+        cmocka_unit_test(forks_return_from_a_saved_pool),
 #ifdef HAVE_NCCL
         cmocka_unit_test(all_state_moves_by_nccl),
 #endif

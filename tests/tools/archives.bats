@@ -51,6 +51,60 @@ tiny_pools() {
     [[ $(kv-inspect b s empty last | jq -sc 'map(.seq)') == "$expected" ]]
 }
 
+@test "forks share their pages again, and so fit where their copies would not" {
+    tiny_pools
+    kv-ctl a clear
+    kv-ctl a fill trunk --tokens 100
+    for fork in {1..6}; do
+        kv-ctl a fork trunk "fork$fork" --at $((100 - 3 * fork))
+    done
+    kv-ctl a save pool.tar
+    expected=$(digest a trunk fork{1..6})
+    used=$(kv-inspect a | jq .pool.pages_used)
+    kv-ctl a clear
+    for pool in a b; do
+        kv-recv $pool -i pool.tar
+        [[ $(digest $pool trunk fork{1..6}) == "$expected" ]]
+    done
+    pages_used_is a "$used"
+    kv-ctl a rm trunk fork{1..6}
+    is_empty a
+}
+
+@test "paused sequences are saved from the host tier of a full pool, and return to it" {
+    tiny_pools --host-tokens 512 "${LISTEN[@]}"
+    kv-ctl a fill resting --tokens 100 --seed 2
+    expected=$(digest a s resting)
+    kv-ctl a pause resting
+    kv-ctl a fill rest --tokens 192
+    kv-ctl a save pool.tar
+    kv-ctl "$(address_of a)" save - | cmp - pool.tar
+    kv-inspect pool.tar | holds '.file.sequences | map(select(.paused).id) == ["resting"]'
+
+    kv-recv b -i pool.tar --verify
+    kv-inspect b | holds '.pool.sequences | map(select(.paused).id) == ["resting"]'
+    [[ $(digest b s resting) == "$expected" ]]
+    kv-ctl b rm rest
+    kv-ctl b resume resting
+    kv-inspect --diff a/resting b/resting
+
+    serve plain "${TINY[@]}" --tokens 512
+    kv-recv plain -i pool.tar
+    [[ $(digest plain s resting) == "$expected" ]]
+    serve cramped "${TINY[@]}" --host-tokens 64
+    refused 75 "host tier is full" kv-recv cramped -i pool.tar
+    is_empty cramped
+}
+
+@test "token ids make a restored pool's blocks reusable" {
+    serve a "${TINY[@]}" --block-reuse --block 4
+    serve b "${TINY[@]}" --block-reuse --block 4 --tp 2
+    safetensors s.safetensors layers.{0,1}.{key,value}" BF16 2 18 8" "tokens I32 18"
+    kv-recv a -i s.safetensors --salt tenant
+    kv-ctl a save - | kv-recv b -i - | holds '.file.sequences[0] | .token_ids == 18 and .salt == "tenant"'
+    kv-recv b --from a s --as again | holds '.transfer.reused_tokens == 16'
+}
+
 @test "a full disk keeps the source" {
     serve a "${TINY[@]}" --tp 2
     kv-ctl a fill s --tokens 50

@@ -26,6 +26,9 @@ json_t *kv_about_to_json(const kv_layout *model, const struct kv_filed_seq *seq)
     json_t *about = kv_shape_to_json(&seq->shape, seq->id);
     if (seq->has_dp_rank)
         about = kv_json_with_count(about, "dp_rank", seq->shape.dp_rank);
+    if (seq->is_paused)
+        about = kv_json_with(about, "paused", json_true());
+    about = kv_json_with_label(about, "shares_prefix_with", seq->kin);
     return with_retention(about, model, &seq->shape.extent);
 }
 
@@ -90,6 +93,8 @@ kv_status kv_about_from_json(const json_t *about, const kv_layout *model, struct
     if (!*seq->id)
         return kv_fail(KV_INVALID, "id is missing");
     KV_TRY(kv_json_u32(about, "dp_rank", &shape->dp_rank));
+    KV_TRY(kv_json_bool(about, "paused", &seq->is_paused));
+    KV_TRY(kv_json_label(about, "shares_prefix_with", seq->kin));
     KV_TRY(kv_json_u32(about, "token_ids", &shape->ids.count));
     KV_TRY(kv_json_u32(about, "extra_keys", &shape->ids.key_count));
     KV_TRY(read_identity(about, &shape->identity));

@@ -23,6 +23,10 @@ struct kv_filed_seq {
     char id[KV_LABEL_BYTES]; /* may be "" */
     struct kv_shape shape;
     bool has_dp_rank;
+
+    /* Only a pool's archive has these. */
+    bool is_paused;
+    char kin[KV_LABEL_BYTES]; /* an earlier sequence with which it shared its first pages, or "" */
 };
 
 /* chain.c. Each member holds its own checksum and that of the one before it. */
