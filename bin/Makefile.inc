@@ -17,6 +17,8 @@ libkv_tools_la_SOURCES = \
 	bin/common/process.h \
 	bin/common/progress.c \
 	bin/common/progress.h \
+	bin/common/sniff.c \
+	bin/common/sniff.h \
 	bin/common/table.c \
 	bin/common/table.h \
 	bin/common/table_file.c \

@@ -1,4 +1,5 @@
 #include "common/process.h"
+#include "common/sniff.h"
 #include "inspect/inspect.h"
 
 #include <fcntl.h>

@@ -1,6 +1,7 @@
 #include "common/cli.h"
 #include "common/output.h"
 #include "common/progress.h"
+#include "common/sniff.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -59,6 +60,14 @@ static int redeem(const kv_descriptor *ticket, void *client)
 {
     kv_descriptor *result;
     return print_receipt(kv_client_receive(client, ticket, &receive, &result), &result);
+}
+
+static int redeem_all(kv_client *client)
+{
+    if (!is_cache_file(STDIN_FILENO, "-"))
+        return for_each_descriptor(STDIN_FILENO, "standard input", "ticket", redeem, client);
+    complain("standard input holds an archive or an exchange file, not tickets; add -i -");
+    return EXIT_USAGE;
 }
 
 static int fetch_one(kv_client *client, kv_client *sender, const char *id)
@@ -131,7 +140,7 @@ int main(int argc, char **argv)
     kv_client *client = open_pool(operands.values[0]);
     int code = input  ? import_file(client)
                : from ? fetch_all(client, operands.values + 1, operands.count - 1)
-                      : for_each_descriptor(STDIN_FILENO, "standard input", "ticket", redeem, client);
+                      : redeem_all(client);
     kv_client_close(client);
     return code;
 }

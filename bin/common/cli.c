@@ -3,6 +3,7 @@
 #include "common/output.h"
 #include "common/progress.h"
 
+#include <fcntl.h>
 #include <getopt.h>
 #include <signal.h>
 #include <stdarg.h>
@@ -218,9 +219,19 @@ static const struct flag *flag_for(const struct syntax *syntax, int code, const 
     usage_error("%s is not a flag of this tool", word);
 }
 
+/* A closed stream's number would go to a pool's socket, which would then be written to or read from. With
+ * O_PATH, both still fail as they would have. */
+static void reserve_closed_streams(void)
+{
+    for (int stream = STDIN_FILENO; stream <= STDERR_FILENO; stream++)
+        if (fcntl(stream, F_GETFD) < 0 && open("/dev/null", O_PATH) != stream)
+            exit(EXIT_CANNOT);
+}
+
 struct operands parse_command_line(const struct tool *tool, int argc, char **argv)
 {
     current = tool;
+    reserve_closed_streams();
     signal(SIGPIPE, SIG_IGN);
     signal(SIGXFSZ, SIG_IGN);
 

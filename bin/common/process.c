@@ -131,9 +131,9 @@ void prepare_environment(void)
     setenv("UCX_DEBUG_SIGNO", "0", false);
     setenv("NCCL_DEBUG_FILE", "/dev/stderr", false);
 
-    /* A closed standard stream's number would go to a socket or to the pool's memory, and be written to. */
+    /* A pool runs even if it was started with a standard stream closed, which O_PATH stands for. */
     for (int stream = STDIN_FILENO; stream <= STDERR_FILENO; stream++)
-        if (fcntl(stream, F_GETFD) < 0)
+        if (fcntl(stream, F_GETFL) & O_PATH)
             let_go_of(stream);
 
     /* A fixed threshold makes the allocator give staging buffers back to the system when they are freed. */

@@ -12,9 +12,6 @@ int open_file(const char *path);
 void close_file(int fd);
 const char *file_title(const char *path);
 
-/* Whether it is an exchange file or an archive, and not descriptors. Consumes nothing of it. */
-bool is_cache_file(int fd, const char *path);
-
 /* An array of names. */
 json_t *running_pools(void);
 

@@ -19,12 +19,20 @@ kv_status kv_drawing_close(struct kv_drawing *drawing, kv_status status)
     return client ? kv_client_let_go(client, &drawing->claim, status) : status;
 }
 
+/* A limit on the size of files that rules out shared slabs may rule out a stream's staging too, and mapping
+ * the ranks is then the only way. */
+static bool may_map_ranks(const struct kv_drawing *drawing)
+{
+    return drawing->slabs.at != drawing->slabs.memory.at;
+}
+
 kv_status kv_drawing_begin(struct kv_drawing *drawing, const char *id, uint32_t dp_rank, uint64_t flags)
 {
     const kv_layout *layout = kv_client_layout(drawing->slabs.client);
     drawing->walk = (struct kv_part_walk){layout, &drawing->claim.shape.extent, .dtype = layout->dtype};
     drawing->bytes = 0;
-    return kv_client_claim(drawing->slabs.client, id, dp_rank, flags | KV_IN_PLACE, drawing->slabs.deadline,
+    return kv_client_claim(drawing->slabs.client, id, dp_rank,
+                           may_map_ranks(drawing) ? flags : flags | KV_IN_PLACE, drawing->slabs.deadline,
                            &drawing->claim);
 }
 
@@ -40,7 +48,8 @@ static kv_status fetch_by_stream(struct kv_drawing *drawing, struct kv_source *s
                              .deadline = next_deadline(drawing)};
     fetch.supply.sources = source;
     fetch.supply.count = 1;
-    fetch.supply.transport = KV_TLS; /* which maps nothing, and on one host is a plain Unix socket */
+    if (fetch.supply.tcp || !may_map_ranks(drawing))
+        fetch.supply.transport = KV_TLS; /* which on one host is a plain Unix socket */
     return kv_fetch(&fetch, &drawing->outcome);
 }
 

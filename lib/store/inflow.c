@@ -107,7 +107,8 @@ kv_status kv_inflow_open(int fd, uint64_t allowance, struct kv_deadline deadline
     if (!made)
         return kv_fail_memory();
     made->fd = fd;
-    made->is_file = S_ISREG(about.st_mode);
+    /* Standard input may be a file whose first bytes someone else has taken. */
+    made->is_file = S_ISREG(about.st_mode) && lseek(fd, 0, SEEK_CUR) == 0;
     made->size = (uint64_t)about.st_size;
     made->deadline = deadline;
     made->allowance = allowance;

@@ -16,9 +16,21 @@ static bool is_archive(const struct kv_inflow *inflow)
            memcmp(start, KV_MANIFEST_MEMBER, sizeof KV_MANIFEST_MEMBER) == 0;
 }
 
+/* Or a stream of anything else would fill the memory before it is refused. */
+static kv_status check_is_exchange(struct kv_block start)
+{
+    _Static_assert(KV_SNIFFED_BYTES >= KV_TELLING_BYTES, "the start of a stream is too short");
+    char cause[160];
+    if (!start.count || kv_safetensors_check_start(start.bytes) == KV_OK)
+        return KV_OK;
+    kv_copy_text(cause, sizeof cause, kv_last_error());
+    return kv_fail(KV_INVALID, "not an archive, and %s", cause);
+}
+
 static kv_status open_exchange(struct kv_input *input)
 {
     uint64_t size;
+    KV_TRY(check_is_exchange(kv_inflow_start(input->inflow)));
     KV_TRY(kv_exchange_allocate(&input->exchange));
     if (kv_inflow_can_seek(input->inflow)) {
         size = kv_inflow_size(input->inflow);

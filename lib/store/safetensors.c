@@ -11,7 +11,6 @@
 
 #define MAX_HEADER_BYTES (32 * KV_MIB)
 #define DATA_ALIGNMENT 64
-#define SNIFFED_BYTES 512
 
 static const struct {
     const char *name;
@@ -103,7 +102,7 @@ kv_status kv_safetensors_find(const struct kv_safetensors *file, const char *nam
     return KV_OK;
 }
 
-static kv_status refuse_other_format(const char start[SNIFFED_BYTES])
+static kv_status refuse_other_format(const char start[KV_TELLING_BYTES])
 {
     static const struct {
         size_t offset;
@@ -115,6 +114,7 @@ static kv_status refuse_other_format(const char start[SNIFFED_BYTES])
         {0, "\x1f\x8b", "compressed with gzip; decompress it first"},
         {0, "\x28\xb5\x2f\xfd", "compressed with zstd; decompress it first"},
         {0, "version https://git-lfs", "a Git LFS pointer; run git lfs pull"},
+        {0, "{\"kv\":", "a descriptor; kv-recv reads tickets without -i"},
         {257, "ustar", "a tar archive"},
     };
     for (size_t i = 0; i < KV_COUNT(formats); i++)
@@ -123,15 +123,21 @@ static kv_status refuse_other_format(const char start[SNIFFED_BYTES])
     return kv_fail(KV_INVALID, "not a safetensors file");
 }
 
+kv_status kv_safetensors_check_start(const char start[KV_TELLING_BYTES])
+{
+    uint64_t length;
+    memcpy(&length, start, sizeof length);
+    return start[sizeof length] == '{' && length <= MAX_HEADER_BYTES ? KV_OK : refuse_other_format(start);
+}
+
 static kv_status read_header_length(int fd, uint64_t size, uint64_t *length)
 {
-    char start[SNIFFED_BYTES] = "";
+    char start[KV_TELLING_BYTES] = "";
     KV_TRY(kv_read_at(fd, start, kv_min(size, sizeof start), 0));
     memcpy(length, start, sizeof *length);
     if (size == 0)
         return kv_fail(KV_INVALID, "the file is empty");
-    if (start[sizeof *length] != '{' || *length > MAX_HEADER_BYTES)
-        return refuse_other_format(start);
+    KV_TRY(kv_safetensors_check_start(start));
     if (*length > size - sizeof *length)
         return kv_fail(KV_DAMAGED, "the file is cut short inside its header");
     return KV_OK;

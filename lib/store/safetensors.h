@@ -23,6 +23,11 @@ struct kv_safetensors {
     uint64_t data_bytes;
 };
 
+#define KV_TELLING_BYTES 512
+
+/* Whether a file with these first bytes, and zeros past its end, can be one. If not, says what else it is. */
+kv_status kv_safetensors_check_start(const char start[KV_TELLING_BYTES]);
+
 /* Reads the header, and checks that the tensors fill the rest of the file exactly. The caller frees
  * file->header. */
 kv_status kv_safetensors_read(int fd, uint64_t size, struct kv_safetensors *file);

@@ -73,6 +73,20 @@ long_sequence() {
     both_refuse 2 "decompress it first" s.safetensors.gz
 }
 
+@test "what comes through the standard streams by mistake is named" {
+    one_archive
+    refused 2 "add -i -" kv-recv a <s.tar
+    refused 2 "tickets without -i" kv-recv a -i - < <(kv-inspect a)
+    refused 2 "not an archive, and not a safetensors file" kv-recv a -i - < <(yes 2>/dev/null)
+    refused 1 "standard output: cannot write" bash -c 'kv-send a s --move -o - >&-'
+    refused 1 "standard input: cannot read" bash -c 'kv-recv a -i - <&-'
+    still_has a s
+
+    cat <(echo a banner) s.tar >late.tar
+    { read -r && kv-recv a -i - --as t; } <late.tar
+    kv-inspect --diff a/s a/t
+}
+
 @test "a newer version, or a feature that this one lacks, asks for an upgrade" {
     one_archive
     sed 's/"kv": 1/"kv": 2/' s.tar >new.tar

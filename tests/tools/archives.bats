@@ -109,7 +109,7 @@ tiny_pools() {
     serve a "${TINY[@]}" --tp 2
     kv-ctl a fill s --tokens 50
     refused 1 "standard output: cannot write: No space left" bash -c 'kv-send a s --move -o - >/dev/full'
-    refused 1 "No space left" kv-ctl a save /dev/full
+    refused 1 "No space left" bash -c 'kv-ctl a save - >/dev/full'
     still_has a s
 }
 
