@@ -15,6 +15,11 @@ static kv_status check_room(kv_pool *pool, const struct kv_furnishing *furnishin
     const struct kv_sequence *sequence = furnishing->sequence;
     const struct kv_pages *pages = kv_pool_shelf(pool, sequence->is_paused, shelf);
     uint64_t needed = 0;
+    if (sequence->is_paused && places_of(sequence, shelf) > pages->total)
+        return kv_fail(KV_TOO_LARGE,
+                       "'%s' has %u pages on rank %u, and the whole host tier %u; raise --host-size or "
+                       "--host-tokens",
+                       sequence->id, places_of(sequence, shelf), pool->rank, pages->total);
     for (uint32_t place = 0; place < places_of(sequence, shelf); place++) {
         struct kv_origin origin = furnishing->find(furnishing->context, shelf, place);
         needed += origin.shared == KV_NO_PAGE || kv_pages_is_idle(pages, origin.shared);

@@ -148,11 +148,6 @@ static bool save_some(kv_pool *pool)
     return any;
 }
 
-static struct kv_move *oldest_move(const struct kv_host_tier *tier)
-{
-    return kv_list_is_empty(&tier->moves) ? NULL : KV_CONTAINER(tier->moves.next, struct kv_move, in_tier);
-}
-
 static bool is_futile(const struct kv_move *move)
 {
     return move->sequence->move_failure || !move->sequence->references;
@@ -172,7 +167,7 @@ static struct kv_move *next_move(kv_pool *pool)
 /* Nothing else may call on the pool for a while, and cached pages are saved only once they have retired. */
 static int64_t time_to_next_look(kv_pool *pool)
 {
-    if (oldest_move(pool->tier))
+    if (!kv_list_is_empty(&pool->tier->moves))
         return EAGER_LOOK;
     KV_EACH_SHELF (shelf, pool)
         if (kv_pool_shelf(pool, false, shelf)->has_cached_retiring)
@@ -200,8 +195,8 @@ static void *run(void *argument)
     pthread_mutex_lock(&pool->lock);
     while (!tier->is_stopping)
         work_or_wait(pool);
-    for (struct kv_move *move; (move = oldest_move(tier));)
-        end_move(pool, move, KV_CANCELLED);
+    KV_EACH (node, &tier->moves)
+        end_move(pool, KV_CONTAINER(node, struct kv_move, in_tier), KV_CANCELLED);
     pthread_mutex_unlock(&pool->lock);
     return NULL;
 }

@@ -1,5 +1,5 @@
 /* Gives up the block that promises the fewest hits for the time that it would take up its slot, as learned
- * from this index's own past. kv-reuse(7) gives the outline.
+ * from this index's own past. kv-eviction(7) gives the outline.
  *
  * A block that is let go of while its parent is held leans on that parent: it is of no use without it. Only
  * leaves, the idle blocks on which none leans, can be chosen. Leaning follows the order of letting go, so

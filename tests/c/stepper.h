@@ -22,9 +22,11 @@ struct stepper {
     } engines[NAIVE_MAX_RANKS];
 };
 
+/* NOLINTBEGIN(bugprone-macro-parentheses): the first name is declared */
 #define EACH_ENGINE(engine, stepper) \
     for (const struct engine_rank *engine = (stepper)->engines; \
          engine < (stepper)->engines + (stepper)->count; engine++)
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 /* Chooses the split and the history. */
 void stepper_choose(struct stepper *stepper, const struct story_model *model, kv_dtype dtype,

@@ -140,6 +140,9 @@ static void a_full_tier_or_pool_leaves_the_sequence_where_it_is(void **state)
     assert_ok(tale_check(&tiered.teller, &second));
     assert_fails(kv_seq_resume(tiered.pool, "first"), KV_FULL, "the pool is full");
     assert_true(is_paused(&first));
+    assert_ok(tale_grow(&tiered.teller, &second, 9));
+    assert_fails(kv_seq_pause(tiered.pool, "second", tiered.stream), KV_TOO_LARGE,
+                 "'second' has 13 pages on rank 0, and the whole host tier 12");
     remove_tale(&second);
     assert_comes_back(&first);
 }

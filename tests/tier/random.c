@@ -38,7 +38,7 @@ static uint32_t draw(struct player *player, uint32_t limit)
 /* A call may find no room, or ask for what a window or a state has left behind. It then changes nothing. */
 static kv_status excuse(kv_status status)
 {
-    return status == KV_FULL || status == KV_EXPIRED ? KV_OK : status;
+    return status == KV_FULL || status == KV_TOO_LARGE || status == KV_EXPIRED ? KV_OK : status;
 }
 
 static kv_status judge(const struct seat *seat, kv_status status)

@@ -95,7 +95,7 @@ static void make_slab(struct slab *slab, struct teller *teller, const struct tal
     slab->rows = (kv_layer_rows){sizeof slab->rows, kv_range_length(positions), slab->arrays, KV_ROLES, 0};
     for (kv_role role = 0; role < KV_ROLES; role++) {
         kv_plane_info plane;
-        if (!find_plane(teller, cache, role, &plane))
+        if (!find_plane(teller, cache, role, &plane) || !plane.heads)
             continue;
         size_t start = slab->size;
         size_t row = (size_t)plane.dim * kv_dtype_bytes(plane.dtype);

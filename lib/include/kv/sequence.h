@@ -48,8 +48,8 @@ kv_status kv_seq_write(kv_pool *pool, const char *id, uint32_t layer, uint64_t f
 
 /* Move a sequence to the pool's host tier, once the work now on `stream` is done, and back. Both take the
  * pages that it goes to, or fail with KV_FULL, and leave the copying to the background. A paused sequence can
- * only be resumed, offered or removed. Either does nothing the second time. KV_DISABLED without a host tier.
- */
+ * only be resumed, offered or removed. Either does nothing the second time. KV_DISABLED without a host tier,
+ * and KV_TOO_LARGE for a sequence that is larger than all of it. See kv-host-tier(7). */
 kv_status kv_seq_pause(kv_pool *pool, const char *id, void *stream);
 kv_status kv_seq_resume(kv_pool *pool, const char *id);
 
