@@ -45,8 +45,10 @@ dist_man_MANS = \
 	man/kv-archive.5 \
 	man/kv-exchange.5 \
 	man/kv-architecture.7 \
+	man/kv-eviction.7 \
 	man/kv-gpu.7 \
 	man/kv-group.7 \
+	man/kv-host-tier.7 \
 	man/kv-layout.7 \
 	man/kv-performance.7 \
 	man/kv-security.7 \
