@@ -92,7 +92,7 @@ tiny_pools() {
     kv-recv plain -i pool.tar
     [[ $(digest plain s resting) == "$expected" ]]
     serve cramped "${TINY[@]}" --host-tokens 64
-    refused 75 "host tier is full" kv-recv cramped -i pool.tar
+    refused 1 "raise --host-size" kv-recv cramped -i pool.tar
     is_empty cramped
 }
 
