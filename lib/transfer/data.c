@@ -198,14 +198,20 @@ static kv_status receive_route(struct kv_session *session, struct kv_sequence *s
 
 /* The reference keeps the pages from a new owner for as long as this writes, even if the import is aborted.
  */
-kv_status kv_handle_write(struct kv_session *session)
+kv_status kv_write_reserved(struct kv_session *session,
+                            kv_status (*put)(struct kv_session *, struct kv_sequence *))
 {
     kv_pool *pool = session->node->pool;
     const char *id = kv_get_text(&session->request);
     struct kv_nonce origin = kv_get_nonce(&session->request);
     struct kv_sequence *sequence;
     KV_TRY(kv_sequence_find_reserved(pool, id, origin, &sequence));
-    kv_status status = receive_route(session, sequence);
+    kv_status status = put(session, sequence);
     kv_sequence_release(pool, sequence);
     return status;
+}
+
+kv_status kv_handle_write(struct kv_session *session)
+{
+    return kv_write_reserved(session, receive_route);
 }

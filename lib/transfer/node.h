@@ -140,6 +140,10 @@ void kv_revision_end(kv_pool *pool, struct kv_change *change, bool commits);
 kv_handler kv_handle_map, kv_handle_open_ring, kv_handle_open_ucx, kv_handle_open_custom, kv_handle_read,
     kv_handle_await, kv_handle_write, kv_handle_sum_offer, kv_handle_trouble;
 
+/* Lets `put` write to the hidden sequence that the request names. */
+kv_status kv_write_reserved(struct kv_session *session,
+                            kv_status (*put)(struct kv_session *, struct kv_sequence *));
+
 /* slab_data.c */
 kv_handler kv_handle_map_slabs, kv_handle_fill_slab, kv_handle_take_slab;
 

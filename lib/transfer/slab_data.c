@@ -76,16 +76,7 @@ static kv_status take_slab(struct kv_session *session, struct kv_sequence *seque
     return KV_OK;
 }
 
-/* The reference keeps the pages from a new owner for as long as this writes, even if the import is aborted.
- */
 kv_status kv_handle_take_slab(struct kv_session *session)
 {
-    kv_pool *pool = session->node->pool;
-    const char *id = kv_get_text(&session->request);
-    struct kv_nonce origin = kv_get_nonce(&session->request);
-    struct kv_sequence *sequence;
-    KV_TRY(kv_sequence_find_reserved(pool, id, origin, &sequence));
-    kv_status status = take_slab(session, sequence);
-    kv_sequence_release(pool, sequence);
-    return status;
+    return kv_write_reserved(session, take_slab);
 }

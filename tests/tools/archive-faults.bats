@@ -36,8 +36,8 @@ long_sequence() {
         [[ $(od -An -tx1 -N4 "s.$ending" | tr -d ' ') == "$magic" ]]
         mv "s.$ending" nameless
         [[ $(digest - < <(cat nameless)) == "$(digest s.tar)" ]]
-        head -c -5 nameless >cut
-        refused 1 "cut short" kv-inspect cut
+        head -c -5 nameless >short
+        refused 1 "cut short" kv-inspect short
     done
     kv-send a s -o s.tar.gz
     gzip -dc s.tar.gz | cmp - s.tar

@@ -1,4 +1,5 @@
 # What the tests of archives share.
+# shellcheck disable=SC2034 # the tests use this variable
 
 TINY=(--layers 2 --kv-heads 2 --head-dim 8 --tokens 256 --staging 2MiB)
 
