@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#define MOST_TOKEN_IDS (1 << 24)
 #define UNSET UINT64_MAX
 
 static kv_seq_options sequence = {.size = sizeof sequence};
@@ -62,8 +63,8 @@ static const struct tool tool = {
 /* They count up from 0, and an extra key stands for the seed. */
 static int fill_with_ids(kv_client *client, const char *id)
 {
-    if (tokens > INT32_MAX)
-        usage_error("--token-ids is for up to %d tokens", INT32_MAX);
+    if (tokens > MOST_TOKEN_IDS)
+        usage_error("--token-ids is for up to %d tokens", MOST_TOKEN_IDS);
     kv_extra_key key = {0};
     int32_t *ids = allocate(tokens + 1, sizeof *ids);
     for (int32_t token = 0; token < (int32_t)tokens; token++)

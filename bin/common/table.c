@@ -111,7 +111,11 @@ static void print_comm(const json_t *comm)
 static void print_seq(const json_t *seq)
 {
     const char *id = text_at(seq, "id");
-    print_row("sequence", "%s%s%s tokens", id, *id ? ": " : "", count_cell(number_at(seq, "tokens")).text);
+    print_row("sequence", "%s%s%s tokens%s", id, *id ? ": " : "", count_cell(number_at(seq, "tokens")).text,
+              is_true(seq, "paused") ? ", paused" : "");
+    if (number_at(seq, "token_ids") > 0)
+        print_row("token ids", "%s, with %s extra keys", count_cell(number_at(seq, "token_ids")).text,
+                  count_cell(number_at(seq, "extra_keys")).text);
     if (number_at(seq, "window") > 0 || number_at(seq, "evicted_tokens") > 0)
         print_row("window", "%s tokens, of which %s are sinks; %s evicted",
                   count_cell(number_at(seq, "window")).text, count_cell(number_at(seq, "sinks")).text,
@@ -148,6 +152,8 @@ static void print_transfer(const json_t *transfer)
               text_at(transfer, "transport"), *lane ? lane : "no data", seconds * 1e3,
               seconds > 0 ? bytes / seconds / 1e9 : 0,
               is_true(transfer, "verified") ? ", verification included" : "");
+    if (number_at(transfer, "reused_tokens") > 0)
+        print_row("reused", "%s tokens", count_cell(number_at(transfer, "reused_tokens")).text);
     print_first_token(transfer);
 }
 

@@ -11,6 +11,27 @@ static void print_occupancy(const json_t *pool)
               count_cell(total).text, total > 0 ? 100 * used / total : 0);
 }
 
+static void print_prefix_cache(const json_t *reuse)
+{
+    double sought = number_at(reuse, "sought_tokens");
+    double reused = number_at(reuse, "reused_tokens");
+    print_row("cached", "%s of the free pages, in prefixes of %s tokens at a time; %s evicted",
+              count_cell(number_at(reuse, "cached_pages")).text, count_cell(number_at(reuse, "grain")).text,
+              count_cell(number_at(reuse, "evicted_pages")).text);
+    print_row("reused", "%s of %s tokens (%.0f%%)", count_cell(reused).text, count_cell(sought).text,
+              sought > 0 ? 100 * reused / sought : 0);
+}
+
+static void print_host_tier(const json_t *reuse)
+{
+    print_row("host tier", "%s pages: %s paused, %s cached; %s moved there, %s back",
+              count_cell(number_at(reuse, "host_pages")).text,
+              count_cell(number_at(reuse, "host_pages_used")).text,
+              count_cell(number_at(reuse, "host_cached_pages")).text,
+              count_cell(number_at(reuse, "pages_to_host")).text,
+              count_cell(number_at(reuse, "pages_from_host")).text);
+}
+
 static void print_hosts(const json_t *hosts)
 {
     for (size_t first = 0, end = 0; first < json_array_size(hosts); first = end) {
@@ -79,7 +100,7 @@ static void print_listed_sequence(const json_t *entry, bool first)
                  count_cell(number_at(entry, "blocks")).text, nearest ? " with " : "", nearest ? nearest : "",
                  json_array_size(sharers) > 1 ? " and others" : "");
     print_row(first ? "sequences" : "", "%-24s %11s tokens%s", text_at(entry, "id"),
-              count_cell(number_at(entry, "tokens")).text, sharing);
+              count_cell(number_at(entry, "tokens")).text, is_true(entry, "paused") ? "  paused" : sharing);
 }
 
 static void print_pool_contents(const json_t *pool)
@@ -116,6 +137,11 @@ void print_pool(const json_t *pool)
     print_hosts(json_object_get(pool, "hosts"));
     if (json_object_get(pool, "pages_used"))
         print_occupancy(pool);
+    const json_t *reuse = json_object_get(pool, "reuse");
+    if (number_at(reuse, "grain") > 0)
+        print_prefix_cache(reuse);
+    if (number_at(reuse, "host_pages") > 0)
+        print_host_tier(reuse);
     print_staging(json_object_get(pool, "ranks"));
     if (json_object_get(pool, "counters"))
         print_counters(json_object_get(pool, "counters"));

@@ -107,14 +107,21 @@ static void sample_field(struct sampling *sampling)
         print_sample(sampling, NULL, (double)json_array_size(field));
 }
 
-static void sample_sequence_tokens(struct sampling *sampling)
+/* A flag that is set, or a list that is not empty, counts as one. */
+static void sample_sum(struct sampling *sampling, const json_t *entries)
 {
-    const json_t *sequences = json_object_get(sampling->pool, "sequences");
-    double tokens = 0;
-    for (size_t i = 0; i < json_array_size(sequences); i++)
-        tokens += number_at(json_array_get(sequences, i), "tokens");
-    if (sequences)
-        print_sample(sampling, NULL, tokens);
+    double sum = 0;
+    for (size_t i = 0; i < json_array_size(entries); i++) {
+        const json_t *field = field_of(sampling->metric, json_array_get(entries, i));
+        sum += json_is_true(field) || json_array_size(field) ? 1 : json_number_value(field);
+    }
+    if (entries)
+        print_sample(sampling, NULL, sum);
+}
+
+static void sample_sequence_sum(struct sampling *sampling)
+{
+    sample_sum(sampling, json_object_get(sampling->pool, "sequences"));
 }
 
 static void sample_ranks(struct sampling *sampling)
@@ -142,17 +149,9 @@ static void sample_tiers(struct sampling *sampling)
     }
 }
 
-/* A flag that is set, or a list that is not empty, counts as one. */
 static void sample_task_sum(struct sampling *sampling)
 {
-    const json_t *tasks = json_object_get(json_object_get(sampling->root, "lora"), "tasks");
-    double sum = 0;
-    for (size_t i = 0; i < json_array_size(tasks); i++) {
-        const json_t *field = field_of(sampling->metric, json_array_get(tasks, i));
-        sum += json_is_true(field) || json_array_size(field) ? 1 : json_number_value(field);
-    }
-    if (tasks)
-        print_sample(sampling, NULL, sum);
+    sample_sum(sampling, json_object_get(json_object_get(sampling->root, "lora"), "tasks"));
 }
 
 struct summary {
@@ -228,7 +227,19 @@ static const struct metric metrics[] = {
     {"kv_pool_pages", "Pages of all ranks.", sample_field, "pages_total", NULL},
     {"kv_pool_used_pages", "Pages that sequences and transfers hold.", sample_field, "pages_used", NULL},
     {"kv_pool_sequences", "Sequences in the pool.", sample_field, "sequences", NULL},
-    {"kv_pool_sequence_tokens", "Tokens of all sequences.", sample_sequence_tokens, NULL, NULL},
+    {"kv_pool_sequence_tokens", "Tokens of all sequences.", sample_sequence_sum, "tokens", NULL},
+    {"kv_pool_paused_sequences", "Sequences in the host tier.", sample_sequence_sum, "paused", NULL},
+
+    {"kv_reuse_grain_tokens", "Prefixes are multiples of this.", sample_field, "grain", "reuse"},
+    {"kv_reuse_cached_pages", "Free pages that are kept for reuse.", sample_field, "cached_pages", "reuse"},
+    {"kv_reuse_sought_tokens_total", "Tokens looked for.", sample_field, "sought_tokens", "reuse"},
+    {"kv_reuse_found_tokens_total", "Tokens found cached.", sample_field, "reused_tokens", "reuse"},
+    {"kv_reuse_evicted_pages_total", "Cached pages given up.", sample_field, "evicted_pages", "reuse"},
+    {"kv_host_tier_pages", "Pages of the host tier.", sample_field, "host_pages", "reuse"},
+    {"kv_host_tier_used_pages", "Pages of paused sequences.", sample_field, "host_pages_used", "reuse"},
+    {"kv_host_tier_cached_pages", "Pages kept for reuse.", sample_field, "host_cached_pages", "reuse"},
+    {"kv_host_tier_stored_pages_total", "Pages copied to the tier.", sample_field, "pages_to_host", "reuse"},
+    {"kv_host_tier_loaded_pages_total", "Pages copied back.", sample_field, "pages_from_host", "reuse"},
 
     {"kv_pool_sent_transfers_total", "Transfers sent.", sample_field, "sent", "counters"},
     {"kv_pool_sent_bytes_total", "Bytes sent.", sample_field, "sent_bytes", "counters"},

@@ -120,7 +120,11 @@ static void roll_state_back(kv_pool *pool, struct kv_sequence *sequence, uint64_
 
 void kv_sequence_narrow_locked(kv_pool *pool, struct kv_sequence *sequence, const struct kv_extent *extent)
 {
-    if (extent->tokens < sequence->shape.extent.tokens)
+    const struct kv_extent *before = &sequence->shape.extent;
+    /* Windowed layers have seen the old sinks, and nothing would tell of that any more. */
+    if (pool->has_windows && before->tokens && before->sinks && before->sinks != extent->sinks)
+        kv_sequence_drop_ids_locked(pool, sequence, 0);
+    else if (extent->tokens < before->tokens)
         kv_sequence_drop_ids_locked(pool, sequence, extent->tokens);
     sequence->shape.extent = *extent;
     sequence->prompt_tokens = (uint32_t)kv_min(sequence->prompt_tokens, extent->tokens);

@@ -5,8 +5,6 @@
 #include "pool/host_tier.h"
 #include "pool/reuse.h"
 
-#include <kv/prefix.h>
-
 struct search {
     kv_pool *pool;
     const struct kv_transcript *transcript;
@@ -157,8 +155,8 @@ static kv_status list_with_prefix(struct search *search, struct kv_sequence *seq
         kv_move_submit_locked(pool, furnishing.move, sequence);
     sequence->indexed_tokens = sequence->reused_tokens = (uint32_t)search->tokens;
     sequence->reused_blocks = furnishing.found;
-    pool->sought_tokens += search->shape->ids.count;
-    pool->reused_tokens += furnishing.found ? search->tokens : 0;
+    if (!search->is_engines && pool->has_states && search->tokens) /* its state is yet to come */
+        sequence->indexed_tokens -= pool->grain;
     return KV_OK;
 }
 
@@ -281,8 +279,8 @@ static kv_status claim_for_engine(void *context)
     return status;
 }
 
-kv_status kv_prefix_claim(kv_pool *pool, const char *id, const kv_seq_options *options, uint64_t most_tokens,
-                          kv_prefix *found, void *stream)
+kv_status kv_prefix_claim_uncounted(kv_pool *pool, const char *id, const kv_seq_options *options,
+                                    uint64_t most_tokens, kv_prefix *found, void *stream)
 {
     KV_REQUIRE(pool);
     KV_REQUIRE(found);
@@ -294,4 +292,34 @@ kv_status kv_prefix_claim(kv_pool *pool, const char *id, const kv_seq_options *o
         status = kv_pool_attempt(pool, claim_for_engine, &prompt, kv_deadline_in(KV_ENGINE_PATIENCE, -1));
     kv_transcript_release(prompt.transcript);
     return status ? status : report(&prompt, found);
+}
+
+static void count_locked(kv_pool *pool, const struct kv_shape *shape, uint64_t reused_tokens)
+{
+    pool->sought_tokens += pool->grain ? shape->ids.count : 0;
+    pool->reused_tokens += reused_tokens;
+}
+
+void kv_pool_count_claim(kv_pool *pool, const char *id)
+{
+    struct kv_sequence *sequence;
+    pthread_mutex_lock(&pool->lock);
+    if (!kv_sequence_look_up_locked(pool, id, &sequence))
+        count_locked(pool, &sequence->shape, sequence->reused_tokens);
+    pthread_mutex_unlock(&pool->lock);
+}
+
+void kv_pool_count_receive(kv_pool *pool, const struct kv_shape *shape, uint64_t reused_tokens)
+{
+    pthread_mutex_lock(&pool->lock);
+    count_locked(pool, shape, reused_tokens);
+    pthread_mutex_unlock(&pool->lock);
+}
+
+kv_status kv_prefix_claim(kv_pool *pool, const char *id, const kv_seq_options *options, uint64_t most_tokens,
+                          kv_prefix *found, void *stream)
+{
+    KV_TRY(kv_prefix_claim_uncounted(pool, id, options, most_tokens, found, stream));
+    kv_pool_count_claim(pool, id);
+    return KV_OK;
 }

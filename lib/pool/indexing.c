@@ -3,7 +3,6 @@
 #include "pool/reuse.h"
 
 #include <inttypes.h>
-#include <kv/prefix.h>
 
 #define FETCHED_AHEAD 8
 
@@ -80,9 +79,10 @@ static void index_states(kv_pool *pool, const struct kv_sequence *sequence, uint
     }
 }
 
+/* One that was removed during its step may have missed the emptying of the cache. */
 void kv_sequence_index_more_locked(kv_pool *pool, struct kv_sequence *sequence)
 {
-    if (sequence->is_open || sequence->is_paused || sequence->moves ||
+    if (!sequence->is_listed || sequence->is_open || sequence->is_paused || sequence->moves ||
         !kv_shape_is_reusable(pool, &sequence->shape))
         return;
     uint64_t tokens =
@@ -102,19 +102,33 @@ void kv_sequence_drop_ids_locked(const kv_pool *pool, struct kv_sequence *sequen
             (uint32_t)kv_min(sequence->indexed_tokens, tokens / pool->grain * pool->grain);
 }
 
+static kv_status check_first_token(const struct kv_sequence *sequence, uint64_t first_token)
+{
+    const struct kv_shape *shape = &sequence->shape;
+    if (first_token > shape->ids.count)
+        return kv_fail(KV_INVALID, "the ids begin at token %" PRIu64 ", and '%s' knows only %u", first_token,
+                       sequence->id, shape->ids.count);
+    if (first_token < kv_min(shape->ids.count, shape->extent.tokens))
+        return kv_fail(KV_INVALID, "'%s' has token %" PRIu64 " and its id already; pop it first",
+                       sequence->id, first_token);
+    return KV_OK;
+}
+
 static kv_status add_ids_locked(kv_pool *pool, const char *id, uint64_t first_token, const struct kv_ids *ids)
 {
     struct kv_sequence *sequence;
     KV_TRY(kv_sequence_look_up_locked(pool, id, &sequence));
     if (sequence->user && sequence->user != KV_A_STEP)
         return kv_sequence_check_free_locked(pool, sequence, true);
-    if (first_token != sequence->shape.ids.count)
-        return kv_fail(KV_INVALID, "the ids begin at token %" PRIu64 ", and '%s' knows %u", first_token, id,
-                       sequence->shape.ids.count);
-    KV_TRY(kv_transcript_extend(&sequence->transcript, &sequence->shape, pool->grain, ids));
-    if (!sequence->user) /* or else the step's end will */
+    KV_TRY(check_first_token(sequence, first_token));
+    struct kv_ids known = sequence->shape.ids;
+    sequence->shape.ids = kv_ids_within(known, first_token);
+    kv_status status = kv_transcript_extend(&sequence->transcript, &sequence->shape, pool->grain, ids);
+    if (status)
+        sequence->shape.ids = known;
+    else if (!sequence->user) /* or else the step's end will */
         kv_sequence_index_locked(pool, sequence);
-    return KV_OK;
+    return status;
 }
 
 kv_status kv_seq_add_token_ids(kv_pool *pool, const char *id, uint64_t first_token, const kv_token_ids *ids)

@@ -4,6 +4,16 @@
 
 #include "pool/pool.h"
 
+#include <kv/prefix.h>
+
+/* Whether a holder must copy the page before it writes there. A cached one may come from a stranger who has
+ * gone, and whose stream is still reading it. */
+static inline bool kv_page_is_shared(const struct kv_pages *pages, uint32_t id)
+{
+    return pages->references[id] > 1 ||
+           (pages->used_until && pages->used_until[id] > pages->passed && kv_pages_key(pages, id));
+}
+
 /* indexing.c */
 
 /* Whether the values of such a sequence follow from its ids and its identity alone. */
@@ -42,5 +52,12 @@ void kv_pool_forget_all_locked(kv_pool *pool);
 kv_status kv_sequence_reserve_reusing(kv_pool *pool, const char *id, const struct kv_shape *shape,
                                       struct kv_nonce origin, struct kv_deadline deadline,
                                       struct kv_sequence **sequence);
+
+/* The two halves of kv_prefix_claim, for ranks that may have to try again. */
+kv_status kv_prefix_claim_uncounted(kv_pool *pool, const char *id, const kv_seq_options *options,
+                                    uint64_t most_tokens, kv_prefix *found, void *stream);
+void kv_pool_count_claim(kv_pool *pool, const char *id);
+
+void kv_pool_count_receive(kv_pool *pool, const struct kv_shape *shape, uint64_t reused_tokens);
 
 #endif

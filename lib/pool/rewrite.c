@@ -24,7 +24,7 @@ static uint64_t choose_pages(const struct kv_rewrite *rewrite, uint32_t group)
         uint32_t page =
             kv_blocks_have(old->blocks, block) ? old->pages[kv_blocks_index(old->blocks, block)] : KV_NO_PAGE;
         bool must_copy = page != KV_NO_PAGE && block >= written.first && block < written.end &&
-                         rewrite->pool->pages[group].references[page] > 1;
+                         kv_page_is_shared(&rewrite->pool->pages[group], page);
         list->pages[i] = must_copy ? KV_NO_PAGE : page;
         fresh += list->pages[i] == KV_NO_PAGE;
     }
@@ -37,7 +37,8 @@ static bool needs_state(const struct kv_rewrite *rewrite)
     if (!rewrite->writes_state || !sequence->checkpoint_count)
         return false;
     return rewrite->draft->shape.extent.tokens > sequence->shape.extent.tokens ||
-           rewrite->pool->states.references[sequence->checkpoints[sequence->checkpoint_count - 1].page] > 1;
+           kv_page_is_shared(&rewrite->pool->states,
+                             sequence->checkpoints[sequence->checkpoint_count - 1].page);
 }
 
 static void give_states(struct kv_rewrite *rewrite, bool fresh)

@@ -2,9 +2,8 @@
  * those that are beyond the shortest try again, until all have the same. */
 #include "base/numbers.h"
 #include "base/options.h"
+#include "pool/reuse.h"
 #include "service/collectives.h"
-
-#include <kv/prefix.h>
 
 #define FAILED UINT64_MAX
 
@@ -32,8 +31,7 @@ kv_status kv_prefix_claim_together(kv_group *group, kv_pool *pool, const char *i
                                    void *stream)
 {
     KV_REQUIRE(group);
-    KV_REQUIRE(found);
-    kv_status own = kv_prefix_claim(pool, id, options, most_tokens, found, stream);
+    kv_status own = kv_prefix_claim_uncounted(pool, id, options, most_tokens, found, stream);
     for (struct range_of_claims range;;) {
         kv_status status = compare_claims(group, own ? FAILED : found->tokens, &range);
         if (!status && range.longest == FAILED)
@@ -43,9 +41,11 @@ kv_status kv_prefix_claim_together(kv_group *group, kv_pool *pool, const char *i
                 kv_seq_remove(pool, id, stream);
             return status;
         }
-        if (range.shortest == range.longest)
+        if (range.shortest == range.longest) {
+            kv_pool_count_claim(pool, id);
             return KV_OK;
+        }
         if (found->tokens > range.shortest && !(own = kv_seq_remove(pool, id, stream)))
-            own = kv_prefix_claim(pool, id, options, range.shortest, found, stream);
+            own = kv_prefix_claim_uncounted(pool, id, options, range.shortest, found, stream);
     }
 }

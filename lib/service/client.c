@@ -127,6 +127,15 @@ static kv_status call_with_id(kv_client *client, enum kv_op op, const char *id)
     return kv_client_call(client, op, deadline);
 }
 
+static kv_status wrap_with_tier(json_t *root, bool is_paused, kv_descriptor **descriptor)
+{
+    if (is_paused && json_object_set_new(json_object_get(root, "seq"), "paused", json_true()) != 0) {
+        json_decref(root);
+        return kv_fail_memory();
+    }
+    return kv_descriptor_wrap(root, descriptor);
+}
+
 kv_status kv_client_describe_seq(kv_client *client, const char *id, kv_descriptor **descriptor)
 {
     KV_REQUIRE(descriptor);
@@ -134,8 +143,9 @@ kv_status kv_client_describe_seq(kv_client *client, const char *id, kv_descripto
     struct kv_shape shape;
     kv_get_shape(&client->link->message, &shape, kv_client_layout(client));
     uint64_t sum = kv_get(&client->link->message);
+    bool is_paused = kv_get(&client->link->message);
     KV_TRY(kv_message_check(&client->link->message));
-    return kv_descriptor_wrap(kv_client_describe_shape(client, id, &shape, &sum), descriptor);
+    return wrap_with_tier(kv_client_describe_shape(client, id, &shape, &sum), is_paused, descriptor);
 }
 
 kv_status kv_client_fill(kv_client *client, const char *id, uint64_t tokens, uint64_t seed,
@@ -153,14 +163,14 @@ kv_status kv_client_fill(kv_client *client, const char *id, uint64_t tokens, uin
     return kv_descriptor_wrap(kv_client_describe_shape(client, id, &shape, NULL), result);
 }
 
-static kv_status call_for_shape(kv_client *client, enum kv_op op, const char *id, struct kv_deadline deadline,
-                                kv_descriptor **result)
+static kv_status call_for_shape(kv_client *client, enum kv_op op, const char *id, bool pauses,
+                                struct kv_deadline deadline, kv_descriptor **result)
 {
     struct kv_shape shape;
     KV_TRY(kv_client_call(client, op, deadline));
     kv_get_shape(&client->link->message, &shape, kv_client_layout(client));
     KV_TRY(kv_message_check(&client->link->message));
-    return kv_descriptor_wrap(kv_client_describe_shape(client, id, &shape, NULL), result);
+    return wrap_with_tier(kv_client_describe_shape(client, id, &shape, NULL), pauses, result);
 }
 
 kv_status kv_client_fork(kv_client *client, const char *parent, const char *child, uint64_t tokens,
@@ -173,7 +183,7 @@ kv_status kv_client_fork(kv_client *client, const char *parent, const char *chil
     kv_put_text(&client->link->message, parent);
     kv_put_text(&client->link->message, child);
     kv_put(&client->link->message, tokens);
-    return call_for_shape(client, KV_OP_FORK, child, deadline, result);
+    return call_for_shape(client, KV_OP_FORK, child, false, deadline, result);
 }
 
 static kv_status revise(kv_client *client, const char *id, enum kv_revision revision, uint64_t tokens,
@@ -186,7 +196,7 @@ static kv_status revise(kv_client *client, const char *id, enum kv_revision revi
     kv_put(&client->link->message, revision);
     kv_put(&client->link->message, tokens);
     kv_put(&client->link->message, sinks);
-    return call_for_shape(client, KV_OP_REVISE, id, deadline, result);
+    return call_for_shape(client, KV_OP_REVISE, id, revision == KV_PAUSE, deadline, result);
 }
 
 kv_status kv_client_pop(kv_client *client, const char *id, uint64_t tokens, kv_descriptor **result)

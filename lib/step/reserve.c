@@ -1,5 +1,6 @@
 /* Giving a pass's tokens their pages, and keeping or undoing that. An entry is first checked, along with
  * whatever memory it needs, and then takes its pages, which cannot fail. */
+#include "pool/reuse.h"
 #include "step/step.h"
 
 #include <inttypes.h>
@@ -109,7 +110,7 @@ static uint32_t *begun_page(const struct kv_page_list *list, struct reach reach)
 
 static bool is_shared(const struct kv_pages *pages, const uint32_t *page)
 {
-    return page && pages->references[*page] > 1;
+    return page && kv_page_is_shared(pages, *page);
 }
 
 static uint32_t blocks_added(const struct kv_page_list *list, struct reach reach)

@@ -53,6 +53,8 @@ static kv_status add_usage(struct kv_round *round, json_t *pool, json_t *arrival
         bool leads_group = rank < layout->tp && rank % (layout->tp / layout->dp_size) == 0;
         KV_TRY(add_rank(kv_round_reply(round, rank), leads_group, pool, arrivals));
     }
+    if (round->node->pool->grain)
+        add_to_count(json_object_get(pool, "reuse"), "grain", round->node->pool->grain);
     return KV_OK;
 }
 
@@ -104,6 +106,7 @@ static kv_status sum_everywhere(struct kv_session *session, struct kv_round *rou
     for (uint32_t rank = 0; rank < round->size; rank++)
         sum += kv_get(kv_round_reply(round, rank));
     kv_put(&session->reply, sum);
+    kv_put(&session->reply, located.is_paused);
     return KV_OK;
 }
 

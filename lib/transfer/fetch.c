@@ -169,6 +169,7 @@ void kv_put_outcome(struct kv_message *message, const struct kv_outcome *outcome
     kv_put(message, (uint64_t)outcome->nanoseconds);
     kv_put_text(message, outcome->lane);
     kv_put(message, outcome->has_sought);
+    kv_put(message, outcome->has_found);
     kv_put(message, outcome->reused_tokens);
 }
 
@@ -180,6 +181,7 @@ void kv_add_outcome(struct kv_message *message, struct kv_outcome *total)
         (int64_t)kv_max((uint64_t)total->nanoseconds, kv_min(kv_get(message), KV_LONGEST_WAIT));
     kv_outcome_count(total, bytes, sum, kv_get_text(message));
     bool has_sought = kv_get(message);
+    total->has_found = kv_get(message) || total->has_found;
     uint64_t reused = kv_get(message);
     if (has_sought)
         total->reused_tokens = total->has_sought ? kv_min(total->reused_tokens, reused) : reused;

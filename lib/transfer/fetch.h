@@ -39,7 +39,8 @@ struct kv_outcome {
     int64_t nanoseconds; /* that the slowest receiver took */
     char lane[KV_LANE_NAME_BYTES];
     bool has_sought;        /* some receiver has looked for blocks of a prefix */
-    uint64_t reused_tokens; /* the fewest that one of those has found */
+    bool has_found;         /* and some has found any */
+    uint64_t reused_tokens; /* before which none of them has needed a block */
 };
 
 void kv_outcome_count(struct kv_outcome *total, uint64_t bytes, uint64_t sum, const char *lane);

@@ -23,6 +23,7 @@ kv_status kv_handle_locate(struct kv_session *session)
         kv_put_nonce(&session->reply, sequence->origin);
         kv_put(&session->reply, sequence->serial);
         kv_put(&session->reply, revision);
+        kv_put(&session->reply, sequence->is_paused);
         kv_put_shape(&session->reply, &shape, &pool->layout);
         pthread_mutex_unlock(&pool->lock);
     }
@@ -36,6 +37,7 @@ static kv_status read_located(struct kv_round *round, uint32_t rank, struct kv_l
     located->origin = kv_get_nonce(reply);
     located->serial = kv_get(reply);
     located->revision = kv_get(reply);
+    located->is_paused = kv_get(reply);
     kv_get_shape(reply, &located->shape, &round->node->pool->layout);
     return kv_message_check(reply);
 }

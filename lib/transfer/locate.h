@@ -9,6 +9,7 @@ struct kv_located {
     struct kv_nonce origin;
     uint64_t serial;
     uint64_t revision;
+    bool is_paused;
     struct kv_shape shape;
 };
 

@@ -99,9 +99,8 @@ static kv_status stage_pull(struct kv_session *session, bool into)
     bool only_stages = session->request.cursor == session->request.size;
     kv_status status = sequence && !only_stages ? pull_into(session, sequence, &outcome) : KV_OK;
     if (sequence && !into) {
-        /* A rank that retains nothing of the prefix has no say in its length. */
-        outcome.has_sought = sequence->shape.dp_rank == session->node->pool->share.dp_rank &&
-                             (sequence->reused_blocks || !sequence->reused_tokens);
+        outcome.has_sought = sequence->shape.dp_rank == session->node->pool->share.dp_rank;
+        outcome.has_found = sequence->reused_blocks;
         outcome.reused_tokens = sequence->reused_tokens;
     }
     kv_put_outcome(&session->reply, &outcome);

@@ -1,4 +1,5 @@
 /* Rank 0's side of a receive: reach the sender, claim, reserve, pull, confirm, commit, finish. */
+#include "pool/reuse.h"
 #include "transfer/arrival.h"
 #include "transfer/convoy.h"
 #include "transfer/locate.h"
@@ -201,6 +202,8 @@ static kv_status pull_by(struct receive *receive, enum kv_transport_id transport
     for (uint32_t rank = 0; rank < round->size; rank++)
         kv_add_outcome(kv_round_reply(round, rank), &receive->outcome);
     receive->outcome.nanoseconds += carrying;
+    if (!receive->outcome.has_found) /* what windows and states do not retain is no prefix */
+        receive->outcome.reused_tokens = 0;
     return KV_OK;
 }
 
@@ -301,6 +304,9 @@ static void tally(const struct receive *receive, kv_status status)
     kv_append(how, sizeof how, "from %s by %s (%s)", receive->ticket.pool,
               kv_transports[receive->claim.supply.transport].name, receive->outcome.lane);
     kv_tally_count(&receive->session->node->tally, false, status, receive->outcome.bytes);
+    if (!status && !(receive->flags & KV_INTO))
+        kv_pool_count_receive(receive->session->node->pool, &receive->claim.shape,
+                              receive->outcome.reused_tokens);
     kv_tally_log(&receive->session->node->tally, false, receive->as, status, receive->outcome.bytes,
                  status ? kv_last_error() : how);
 }

@@ -44,7 +44,7 @@ enum kv_op {
 
     /* From rank 0 to the other ranks. A staged change waits on its connection for COMMIT or ABORT. A name is
        an id, an origin, tokens, a revision and a DP rank. */
-    KV_OP_LOCATE = 35, /* id, unpublished -> origin, serial, revision and shape, or nothing */
+    KV_OP_LOCATE = 35, /* id, unpublished -> origin, serial, revision, paused and shape, or nothing */
     KV_OP_PIN,         /* offer, lease, streaming, name -> pages */
     KV_OP_EXTEND,      /* offer, lease */
     KV_OP_UNPIN,       /* offers */
@@ -71,7 +71,7 @@ enum kv_op {
 
     /* To rank 0. A claim, an import or a load lasts no longer than its connection. */
     KV_OP_DESCRIBE = 70, /* with sequences -> descriptor */
-    KV_OP_DESCRIBE_SEQ,  /* id -> shape, sum */
+    KV_OP_DESCRIBE_SEQ,  /* id -> shape, sum, paused */
     KV_OP_OFFER,    /* id, generation, DP rank, lease, flags, tied, first token, watch, tag -> offer, shape */
     KV_OP_RENEW,    /* offer, lease */
     KV_OP_WATCH,    /* watch -> nothing; and then, as its offers end, tags with statuses and sentences */

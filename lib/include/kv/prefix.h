@@ -18,7 +18,8 @@ typedef struct kv_prefix {
     uint64_t host_blocks; /* of those that it takes, the ones that only the host tier has */
 } kv_prefix;
 
-/* The longest prefix of options->token_ids that this rank has, up to `most_tokens`. Changes nothing. */
+/* The longest prefix of options->token_ids that this rank has, up to `most_tokens`, which may be
+ * KV_ALL_TOKENS. Changes nothing. */
 kv_status kv_prefix_match(kv_pool *pool, const kv_seq_options *options, uint64_t most_tokens,
                           kv_prefix *found);
 
@@ -33,8 +34,9 @@ kv_status kv_prefix_claim_together(kv_group *group, kv_pool *pool, const char *i
                                    const kv_seq_options *options, uint64_t most_tokens, kv_prefix *found,
                                    void *stream);
 
-/* Gives the ids from `first_token` on, which is how many the sequence knows. They may come before, during or
- * after the step that writes their tokens. A pop, a fork or kv_seq_write drops the ids from that token on. */
+/* Gives the ids from `first_token` on, which follow those that the sequence knows. They may come before,
+ * during or after the step that writes their tokens; until that has ended, new ids take the place of all from
+ * their first on. A pop, a fork or kv_seq_write drops the ids from that token on. */
 kv_status kv_seq_add_token_ids(kv_pool *pool, const char *id, uint64_t first_token, const kv_token_ids *ids);
 
 /* For when the weights have changed. Empties the cache, and indexes no more of the sequences that exist. */
@@ -48,7 +50,8 @@ typedef struct kv_reuse_info {
     uint64_t host_pages_used; /* by paused sequences */
     uint64_t host_cached_pages;
 
-    /* Since the pool was created. The tokens are those of claims and receives. */
+    /* Since the pool was created. The tokens are those of this rank's claims, and on rank 0 also of the
+     * pool's receives. */
     uint64_t sought_tokens;
     uint64_t reused_tokens;
     uint64_t evicted_pages;
