@@ -65,6 +65,7 @@ include tests/lora/Makefile.inc
 include tests/apply/Makefile.inc
 include tests/archive/Makefile.inc
 include tests/prefix/Makefile.inc
+include tests/reuse/Makefile.inc
 include lib/adapter/Makefile.inc
 include lib/attention/Makefile.inc
 include lib/lora/Makefile.inc

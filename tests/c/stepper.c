@@ -26,17 +26,18 @@ void stepper_choose(struct stepper *stepper, const struct story_model *model, kv
     split->model = NULL;
 }
 
-static kv_layout *layout_of_split(const struct naive_pool *split, const struct story_model *model)
+static kv_layout *layout_of_split(const struct stepper *stepper)
 {
+    const struct naive_pool *split = &stepper->served.pool;
     char stages[64] = "";
     for (uint32_t stage = 0; stage < split->pp; stage++)
         kv_append(stages, sizeof stages, "%s%u", stage ? ", " : "", split->stages[stage]);
     return layout_of("{'dtype': '%s', 'tokens_per_block': %u, 'order': '%s', 'layers': [%s], 'parallel': {"
                      "'tp': %u, 'cp': %u, 'cp_interleave': %u, 'attention_dp': %s, 'dp_size': %u, "
-                     "'dp_rank': %u, 'layers_per_pp': [%s]}}",
-                     kv_dtype_name(split->dtype), split->block, split->order, model->layers, split->tp,
-                     split->cp, split->interleave, split->dp_size > 1 ? "true" : "false", split->dp_size,
-                     split->dp_rank, stages);
+                     "'dp_rank': %u, 'layers_per_pp': [%s]}, 'block_reuse': %s}",
+                     kv_dtype_name(split->dtype), split->block, split->order, stepper->model->layers,
+                     split->tp, split->cp, split->interleave, split->dp_size > 1 ? "true" : "false",
+                     split->dp_size, split->dp_rank, stages, stepper->reuses ? "true" : "false");
 }
 
 void stepper_start(struct stepper *stepper, const char *name)
@@ -46,7 +47,7 @@ void stepper_start(struct stepper *stepper, const char *name)
                             .sequences = 16, .history = stepper->history};
     kv_step_options limits = {sizeof limits, .requests = 1, .drafts = STEPPER_MAX_PASS,
                               .tokens = 2ULL * STEPPER_MAX_PASS};
-    split->layout = layout_of_split(split, stepper->model);
+    split->layout = layout_of_split(stepper);
     split->rank_count = kv_layout_ranks(split->layout);
     for (uint32_t rank = 0; rank < split->rank_count; rank++) {
         kv_pool_options options = {sizeof options, &capacity, split->device ? split->device : test_device(),

@@ -12,6 +12,7 @@ struct stepper {
     struct served served; /* its pool has the split */
     const struct story_model *model;
     uint32_t history;
+    bool reuses; /* its layout has `block_reuse` */
 
     uint32_t count;
     struct engine_rank {

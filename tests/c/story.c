@@ -102,6 +102,14 @@ struct story_model random_story_model(void)
     return model;
 }
 
+struct story_model plain_story_model(void)
+{
+    struct story_model model = {0};
+    for (int layer = 0; layer < 2; layer++)
+        add_layer(&model, &(struct parts){.self = {SELF_CACHE, 4, .dims = {8, 8}}});
+    return model;
+}
+
 struct story_model model_with_everything(void)
 {
     const struct cache ssm = {STATE_CACHE, 4, {8}, .rows = 3, .dtype = KV_F32};

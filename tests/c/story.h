@@ -28,6 +28,9 @@ struct story_model {
 
 struct story_model random_story_model(void);
 
+/* Two layers of full attention. */
+struct story_model plain_story_model(void);
+
 /* Three layers: a window with cross-attention, states alone, and full attention with a state. */
 struct story_model model_with_everything(void);
 
