@@ -17,6 +17,8 @@ libkv_tools_la_SOURCES = \
 	bin/common/process.h \
 	bin/common/progress.c \
 	bin/common/progress.h \
+	bin/common/sniff.c \
+	bin/common/sniff.h \
 	bin/common/table.c \
 	bin/common/table.h \
 	bin/common/table_file.c \
@@ -112,6 +114,7 @@ bin_kv_bench_SOURCES = \
 	bin/bench/replay_trace.c \
 	bin/bench/replay_trace.h \
 	bin/bench/soak.c \
+	bin/bench/tier.c \
 	bin/bench/transfer.c
 
 if HAVE_UCX

@@ -149,6 +149,7 @@ libkv_internal_la_SOURCES = \
 	lib/pool/indexing.c \
 	lib/pool/layers.c \
 	lib/pool/listing.c \
+	lib/pool/move_copy.c \
 	lib/pool/mover.c \
 	lib/pool/opening.c \
 	lib/pool/pages.c \
@@ -163,6 +164,8 @@ libkv_internal_la_SOURCES = \
 	lib/pool/rewrite.h \
 	lib/pool/sequence.c \
 	lib/pool/sequence.h \
+	lib/pool/sharing.c \
+	lib/pool/sharing.h \
 	lib/pool/snapshot.c \
 	lib/pool/tables.c \
 	lib/pool/timeline.c \
