@@ -51,6 +51,7 @@ dist_man_MANS = \
 	man/kv-host-tier.7 \
 	man/kv-layout.7 \
 	man/kv-performance.7 \
+	man/kv-reuse.7 \
 	man/kv-security.7 \
 	man/kv-tools.7
 
