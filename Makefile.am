@@ -51,6 +51,7 @@ dist_man_MANS = \
 	man/kv-host-tier.7 \
 	man/kv-layout.7 \
 	man/kv-performance.7 \
+	man/kv-reuse.7 \
 	man/kv-security.7 \
 	man/kv-tools.7
 
@@ -67,6 +68,7 @@ include tests/lora/Makefile.inc
 include tests/apply/Makefile.inc
 include tests/archive/Makefile.inc
 include tests/prefix/Makefile.inc
+include tests/reuse/Makefile.inc
 include tests/tier/Makefile.inc
 include lib/adapter/Makefile.inc
 include lib/attention/Makefile.inc
