@@ -3,7 +3,7 @@
 #include "store/archive/writer.h"
 
 /* This decides the bytes of an archive, so it must depend on nothing else. */
-#define PART_BYTES (4 * KV_MIB)
+#define PART_BYTES (2 * KV_MIB)
 
 kv_status kv_drawing_open(struct kv_drawing *drawing, kv_client *client, struct kv_deadline deadline)
 {
