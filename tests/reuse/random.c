@@ -134,6 +134,12 @@ static void start(unsigned number)
     fact_count = 0;
 }
 
+/* A short run goes on until it has met what it is about. */
+static bool wants_case(unsigned number, bool has_met_it)
+{
+    return number < (has_met_it ? cases_for_device(CASES) : CASES);
+}
+
 static void serve_calmly(struct request *request)
 {
     struct prompt prompt = next_prompt(48);
@@ -153,7 +159,7 @@ static void claims_are_as_long_as_the_past_allows(void **state)
 {
     (void)state;
     claimed_tokens = 0;
-    for (unsigned number = 0; number < cases_for_device(CASES); number++) {
+    for (unsigned number = 0; wants_case(number, claimed_tokens); number++) {
         start(number);
         /* The list knows nothing of blocks that are strewn over a grain. */
         stepper.served.pool.interleave = stepper.served.pool.block * PICK(1, 2);
@@ -285,8 +291,8 @@ static void claims_have_the_right_values_whatever_has_happened(void **state)
     (void)state;
     uint64_t evicted_pages = 0;
     claimed_tokens = 0;
-    for (unsigned number = 1000; number < 1000 + cases_for_device(CASES); number++) {
-        start(number);
+    for (unsigned number = 0; wants_case(number, claimed_tokens && evicted_pages); number++) {
+        start(1000 + number);
         stepper_start(&stepper, "pool");
         grain = (uint32_t)reuse_of(&stepper).grain;
         for (int i = 0; i < 120; i++)

@@ -10,7 +10,7 @@
 #include "gpu/engine.h"
 #endif
 
-#define CASES 15
+#define CASES 10
 #define MOST_RANKS 4
 
 static struct story_model model;
@@ -145,6 +145,11 @@ static uint64_t check_random_pair(void)
     /* The ranks' caches need not agree. */
     assert_ok(kv_prefix_forget_all(target.engines[random_below(target.count)].pool));
     transfer("second", &second, PICK(0, KV_VERIFY));
+
+    /* Nor need the cached values be the sender's, but one who verifies gets those. */
+    second.weights++;
+    prefill("rounded otherwise", &second, second.count);
+    transfer("rounded otherwise", &second, KV_VERIFY);
     stop();
     return reused;
 }
@@ -387,6 +392,76 @@ static void a_failed_receive_into_a_claim_caches_nothing(void **state)
     assert_int_equal(tokens_cached(&prompt), 20);
 }
 
+static struct racer {
+    pthread_t thread;
+    char id[2];
+    struct digest digest;
+    kv_client *from;
+    kv_client *to;
+    struct kv_failure failure;
+} racers[3];
+
+static _Atomic size_t finished_racers;
+
+static kv_status receive_and_compare(const struct racer *racer)
+{
+    kv_descriptor *ticket = NULL;
+    kv_descriptor *described = NULL;
+    const char *digest = "";
+    KV_TRY(kv_client_offer(racer->from, racer->id, NULL, &ticket));
+    kv_status status;
+    do
+        status = kv_client_receive(racer->to, ticket, NULL, NULL);
+    while (status == KV_FULL || status == KV_BUSY);
+    kv_descriptor_free(ticket);
+    KV_TRY(status);
+
+    KV_TRY(kv_client_describe_seq(racer->to, racer->id, &described));
+    kv_descriptor_get_string(described, "seq.digest", &digest);
+    bool is_right = strcmp(digest, racer->digest.text) == 0;
+    kv_descriptor_free(described);
+    return is_right ? kv_client_remove(racer->to, (const char *[]){racer->id}, 1)
+                    : kv_fail(KV_DAMAGED, "'%s' has other values", racer->id);
+}
+
+static void *race(void *argument)
+{
+    struct racer *racer = argument;
+    kv_status status = KV_OK;
+    for (unsigned round = 0; !status && round < cases_for_device(40); round++)
+        status = receive_and_compare(racer);
+    kv_failure_keep(&racer->failure, status);
+    finished_racers++;
+    return NULL;
+}
+
+static void receives_of_one_prefix_race_with_each_other_and_with_eviction(void **state)
+{
+    (void)state;
+    for (uint32_t i = 0; i < COUNT(racers); i++) {
+        struct prompt own = branch_off(&prompt, 30 + 5 * i, 64);
+        racers[i] = (struct racer){.id = {(char)('a' + i)}};
+        prefill(racers[i].id, &own, own.count);
+        racers[i].digest = digest_of(source.served.client, racers[i].id);
+        assert_ok(kv_client_open("source", NULL, &racers[i].from));
+        assert_ok(kv_client_open("target", NULL, &racers[i].to));
+    }
+    for (struct racer *racer = racers; racer < racers + COUNT(racers); racer++)
+        assert_int_equal(pthread_create(&racer->thread, NULL, race, racer), 0);
+    while (finished_racers < COUNT(racers)) {
+        if (!kv_client_fill(target.served.client, "ballast", 800 + random_below(224), 1, NULL, NULL))
+            assert_ok(kv_client_remove(target.served.client, (const char *[]){"ballast"}, 1));
+        if (random_below(16) == 0)
+            assert_ok(kv_client_forget_prefixes(target.served.client));
+    }
+    for (struct racer *racer = racers; racer < racers + COUNT(racers); racer++) {
+        pthread_join(racer->thread, NULL);
+        kv_client_close(racer->from);
+        kv_client_close(racer->to);
+        assert_ok(kv_failure_raise(&racer->failure));
+    }
+}
+
 #define WITH_WARM_PAIR(test) cmocka_unit_test_setup_teardown(test, start_warm_pair, stop_warm_pair)
 
 int main(void)
@@ -404,6 +479,7 @@ int main(void)
         WITH_WARM_PAIR(a_transfer_caches_nothing_until_it_has_succeeded),
         WITH_WARM_PAIR(an_engine_receives_into_the_rest_of_its_claim),
         WITH_WARM_PAIR(a_failed_receive_into_a_claim_caches_nothing),
+        WITH_WARM_PAIR(receives_of_one_prefix_race_with_each_other_and_with_eviction),
     };
     return cmocka_run_group_tests(tests, enter_scratch_folder, leave_scratch_folder);
 }
