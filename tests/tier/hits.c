@@ -6,13 +6,13 @@ static void assert_round_trip(struct tiered_options options, uint32_t tokens)
     open_tiered_with(options);
     assert_int_equal(tell_once(1, tokens).tokens, 0);
     evict_everything();
-    assert_int_equal(reuse_info().cached_pages, 0);
+    assert_int_equal(tier_info().cached_pages, 0);
 
     struct tale tale = tale_of("a", 1);
     kv_prefix found = tell(&tale, tokens + 3);
     assert_int_equal(found.tokens, tokens);
     assert_true(found.host_blocks > 0);
-    assert_int_equal(reuse_info().pages_from_host, found.host_blocks);
+    assert_int_equal(tier_info().pages_from_host, found.host_blocks);
     assert_ok(tale_check(&tiered.teller, &tale));
     close_tiered(NULL);
 }
@@ -59,7 +59,7 @@ static void a_block_is_saved_once_and_fetched_once(void **state)
     assert_int_equal(again.host_blocks, 0);
     await_mover();
 
-    kv_reuse_info info = reuse_info();
+    kv_reuse_info info = tier_info();
     assert_int_equal(info.pages_to_host, 10);
     assert_int_equal(info.pages_from_host, 10);
     assert_int_equal(info.host_cached_pages, 10);
@@ -112,7 +112,7 @@ static void a_hit_that_the_pool_has_no_room_for_takes_nothing(void **state)
     tell_once(1, 40);
     tell(&large, 60);
     assert_fails(tale_claim(&tiered.teller, &late, 40, &(kv_prefix){0}), KV_FULL, "the pool is full");
-    assert_int_equal(reuse_info().host_pages_used, 0);
+    assert_int_equal(tier_info().host_pages_used, 0);
     remove_tale(&large);
     assert_int_equal(tell(&late, 40).tokens, 40);
 }

@@ -33,7 +33,7 @@ static void a_paused_sequence_leaves_the_pool_and_goes_on_later(void **state)
         assert_comes_back(&tale);
         assert_comes_back(&tale);
         assert_false(is_paused(&tale));
-        assert_int_equal(reuse_info().host_pages_used, 0);
+        assert_int_equal(tier_info().host_pages_used, 0);
         assert_ok(kv_seq_pop(tiered.pool, "a", 1, tiered.stream)); /* to the earlier state */
         tale.tokens--;
         assert_ok(tale_check(&tiered.teller, &tale));
@@ -51,7 +51,7 @@ static void a_sequence_without_tokens_can_be_paused(void **state)
     tell(&tale, 0);
     pause_tale(&tale);
     assert_comes_back(&tale);
-    assert_int_equal(reuse_info().pages_to_host, 0);
+    assert_int_equal(tier_info().pages_to_host, 0);
     assert_ok(tale_grow(&tiered.teller, &tale, 5));
     assert_ok(tale_check(&tiered.teller, &tale));
 }
@@ -118,7 +118,7 @@ static void a_fork_and_its_parent_are_paused_apart(void **state)
     await_mover();
     pause_tale(&child);
     evict_everything();
-    assert_int_equal(reuse_info().host_pages_used, 5 + 3); /* they share four whole blocks there too */
+    assert_int_equal(tier_info().host_pages_used, 5 + 3); /* they share four whole blocks there too */
 
     assert_comes_back(&child);
     assert_comes_back(&parent);
@@ -157,8 +157,8 @@ static void blocks_that_are_still_cached_are_not_copied_again(void **state)
         pause_tale(&tale);
         await_mover();
         assert_comes_back(&tale);
-        assert_int_equal(reuse_info().pages_to_host, 10 + round);
-        assert_int_equal(reuse_info().pages_from_host, round);
+        assert_int_equal(tier_info().pages_to_host, 10 + round);
+        assert_int_equal(tier_info().pages_from_host, round);
     }
 }
 

@@ -186,7 +186,7 @@ static uint64_t play_together(unsigned count, unsigned calls)
         teller_close(&players[i].teller);
         assert_ok(kv_failure_raise(&players[i].failure));
     }
-    uint64_t fetched = reuse_info().pages_from_host;
+    uint64_t fetched = tier_info().pages_from_host;
     check_and_remove(players, count, RESIDENT);
     check_and_remove(players, count, PAUSED);
     free(players);

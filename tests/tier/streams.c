@@ -19,7 +19,7 @@ static void a_pause_waits_for_the_stream_and_its_caller_does_not(void **state)
     assert_ok(kv_seq_resume(tiered.pool, "a"));
     assert_fails(kv_seq_wait(tiered.pool, "a", A_WHILE), KV_TIMEOUT, "to move between the tiers");
     assert_fails(tale_grow(&tiered.teller, &tale, 1), KV_BUSY, "still on its way");
-    assert_int_equal(reuse_info().pages_from_host, 0);
+    assert_int_equal(tier_info().pages_from_host, 0);
     free_stream();
     assert_ok(tale_check(&tiered.teller, &tale));
 }
@@ -56,10 +56,10 @@ static void blocks_are_saved_only_once_they_are_written(void **state)
     assert_fails(kv_seq_wait(tiered.pool, "a", A_WHILE), KV_TIMEOUT, "'a'");
     remove_tale(&tale);
     usleep(20000);
-    assert_int_equal(reuse_info().pages_to_host, 0);
+    assert_int_equal(tier_info().pages_to_host, 0);
     free_stream();
     evict_everything();
-    assert_int_equal(reuse_info().pages_to_host, 10);
+    assert_int_equal(tier_info().pages_to_host, 10);
     assert_int_equal(tell_once(1, 40).host_blocks, 10);
 }
 

@@ -111,7 +111,7 @@ int close_tiered(void **state)
 
     uint64_t total;
     uint64_t used;
-    kv_reuse_info info = reuse_info();
+    kv_reuse_info info = tier_info();
     kv_pool_get_usage(tiered.pool, &total, &used);
     kv_pool_destroy(tiered.pool);
     tiered = (struct tiered){.stream = tiered.stream};
@@ -120,7 +120,7 @@ int close_tiered(void **state)
     return 0;
 }
 
-kv_reuse_info reuse_info(void)
+kv_reuse_info tier_info(void)
 {
     kv_reuse_info info = {.size = sizeof info};
     assert_ok(kv_pool_get_reuse_info(tiered.pool, &info));

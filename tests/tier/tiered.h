@@ -59,7 +59,7 @@ void serve_tiered(void);
 int close_tiered(void **state);
 #define WITH_TIERED(test) cmocka_unit_test_teardown(test, close_tiered)
 
-kv_reuse_info reuse_info(void);
+kv_reuse_info tier_info(void);
 
 /* Waits until the mover has nothing left to do, and does nothing to help it. */
 void await_mover(void);
