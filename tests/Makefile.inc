@@ -143,10 +143,10 @@ run-tests: build-tests
 
 bundle: $(call built,$(gpu_programs) $(device_programs)) stage
 	@test -n "$(call built,$(gpu_programs))" || { echo "a bundle needs a build with CUDA and cmocka" >&2; exit 1; }
-	$(AM_V_at)$(srcdir)/tests/bundle/pack.sh $(abs_builddir)/$(PACKAGE)-$(VERSION)-gpu.tar.gz staged$(prefix) \
+	$(AM_V_at)$(srcdir)/tests/bundle/pack.sh $(abs_builddir)/$(PACKAGE)-$(VERSION)-gpu.tar.xz staged$(prefix) \
 		$(srcdir) $(gpu_programs) $(device_programs)
 
 clean-local:
-	rm -rf staged $(PACKAGE)-*-gpu.tar.gz
+	rm -rf staged $(PACKAGE)-*-gpu.tar.xz
 
 EXTRA_DIST += tests/bundle tests/run tests/tools

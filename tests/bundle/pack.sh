@@ -4,7 +4,7 @@
 set -euo pipefail
 
 tarball=$1 prefix=$2 source_root=$3
-name=$(basename "$tarball" .tar.gz)
+name=$(basename "$tarball" .tar.xz)
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 top=$work/$name
@@ -63,7 +63,8 @@ rm -r "$top"/lib/{*.la,pkgconfig}
 copy_tests "${@:4}"
 copy_libraries
 make_relocatable
-tar -C "$work" --owner 0 --group 0 -czf "$work/packed" "$name"
+# The test programs are mostly alike, and this is the quickest level whose window reaches from one to the next.
+tar -C "$work" --owner 0 --group 0 --use-compress-program "xz -2 -T0" -cf "$work/packed" "$name"
 if (($(stat -c %s "$work/packed") >= MOST_BYTES)); then
     echo "$0: the bundle has grown to 50 MiB or more" >&2
     exit 1
