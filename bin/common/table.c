@@ -114,7 +114,7 @@ static void print_seq(const json_t *seq)
     print_row("sequence", "%s%s%s tokens%s", id, *id ? ": " : "", count_cell(number_at(seq, "tokens")).text,
               is_true(seq, "paused") ? ", paused" : "");
     if (number_at(seq, "token_ids") > 0)
-        print_row("token ids", "%s, with %s extra keys", count_cell(number_at(seq, "token_ids")).text,
+        print_row("token ids", "%s; extra keys: %s", count_cell(number_at(seq, "token_ids")).text,
                   count_cell(number_at(seq, "extra_keys")).text);
     if (number_at(seq, "window") > 0 || number_at(seq, "evicted_tokens") > 0)
         print_row("window", "%s tokens, of which %s are sinks; %s evicted",

@@ -10,7 +10,11 @@
 
 static uint64_t common_divisor(uint64_t a, uint64_t b)
 {
-    return b ? common_divisor(b, a % b) : a;
+    while (b) {
+        a %= b;
+        KV_SWAP(a, b);
+    }
+    return a;
 }
 
 uint64_t kv_reuse_grain(const kv_layout *layout)
