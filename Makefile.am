@@ -42,12 +42,16 @@ dist_man_MANS = \
 	man/kv-transceiver.3 \
 	man/kv-adapter.5 \
 	man/kv-descriptor.5 \
+	man/kv-archive.5 \
 	man/kv-exchange.5 \
 	man/kv-architecture.7 \
+	man/kv-eviction.7 \
 	man/kv-gpu.7 \
 	man/kv-group.7 \
+	man/kv-host-tier.7 \
 	man/kv-layout.7 \
 	man/kv-performance.7 \
+	man/kv-reuse.7 \
 	man/kv-security.7 \
 	man/kv-tools.7
 
@@ -62,9 +66,15 @@ include tests/attention/Makefile.inc
 include tests/adapter/Makefile.inc
 include tests/lora/Makefile.inc
 include tests/apply/Makefile.inc
+include tests/archive/Makefile.inc
+include tests/prefix/Makefile.inc
+include tests/reuse/Makefile.inc
+include tests/tier/Makefile.inc
 include lib/adapter/Makefile.inc
 include lib/attention/Makefile.inc
 include lib/lora/Makefile.inc
+include lib/prefix/Makefile.inc
 include lib/device/lora/Makefile.inc
 include lib/group/Makefile.inc
 include lib/report/Makefile.inc
+include lib/store/Makefile.inc

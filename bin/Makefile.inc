@@ -17,8 +17,11 @@ libkv_tools_la_SOURCES = \
 	bin/common/process.h \
 	bin/common/progress.c \
 	bin/common/progress.h \
+	bin/common/sniff.c \
+	bin/common/sniff.h \
 	bin/common/table.c \
 	bin/common/table.h \
+	bin/common/table_file.c \
 	bin/common/table_layout.c \
 	bin/common/table_lora.c \
 	bin/common/trees.c \
@@ -70,6 +73,7 @@ bin_kv_bench_LDADD = $(TOOL_LIBS) -ldl -lm
 bin_kv_bench_LDFLAGS = $(TOOL_RPATH)
 bin_kv_bench_SOURCES = \
 	bin/kv-bench.c \
+	bin/bench/archives.c \
 	bin/bench/attention.c \
 	bin/bench/attention_load.c \
 	bin/bench/attention_load.h \
@@ -102,7 +106,15 @@ bin_kv_bench_SOURCES = \
 	bin/bench/pool.c \
 	bin/bench/ranks.c \
 	bin/bench/ranks.h \
+	bin/bench/replay.c \
+	bin/bench/replay.h \
+	bin/bench/replay_optimum.c \
+	bin/bench/replay_plot.c \
+	bin/bench/replay_pool.c \
+	bin/bench/replay_trace.c \
+	bin/bench/replay_trace.h \
 	bin/bench/soak.c \
+	bin/bench/tier.c \
 	bin/bench/transfer.c
 
 if HAVE_UCX

@@ -1,6 +1,7 @@
 #include "common/cli.h"
 #include "common/output.h"
 #include "common/progress.h"
+#include "common/sniff.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -12,6 +13,7 @@ static const char *input;
 static const char *salt;
 static bool lossy;
 static bool verify;
+static bool no_reuse;
 static bool move;
 
 static void parse_requirement(const char *name, const char *text, void *target)
@@ -28,10 +30,11 @@ static const struct flag flags[] = {
     {"require", "rdma", "fail unless RDMA carries the data", parse_requirement, &receive.flags, 0},
     {"lossy", NULL, "allow a narrower dtype", parse_bool, &lossy, 0},
     {"verify", NULL, "compare the pages of both ends, and print the digest", parse_bool, &verify, 0},
+    {"no-reuse", NULL, "pull even the blocks that the pool has cached", parse_bool, &no_reuse, 0},
     {"dp-rank", "N", "the attention DP group to store it in", parse_numbers, &receive.dp_rank, 0},
     {"from", "POOL", "take the sequences from this pool, without kv-send", parse_text, &from, 0},
     {"move", NULL, "with --from, remove each source afterwards", parse_bool, &move, 0},
-    {"input", "FILE", "read an exchange file; - is standard input", parse_text, &input, 'i'},
+    {"input", "FILE", "read an exchange file or an archive; - is standard input", parse_text, &input, 'i'},
     {"salt", "TEXT", "with -i, the sequence's salt", parse_text, &salt, 0},
     {0},
 };
@@ -57,6 +60,14 @@ static int redeem(const kv_descriptor *ticket, void *client)
 {
     kv_descriptor *result;
     return print_receipt(kv_client_receive(client, ticket, &receive, &result), &result);
+}
+
+static int redeem_all(kv_client *client)
+{
+    if (!is_cache_file(STDIN_FILENO, "-"))
+        return for_each_descriptor(STDIN_FILENO, "standard input", "ticket", redeem, client);
+    complain("standard input holds an archive or an exchange file, not tickets; add -i -");
+    return EXIT_USAGE;
 }
 
 static int fetch_one(kv_client *client, kv_client *sender, const char *id)
@@ -113,6 +124,8 @@ static void check_usage(struct operands operands)
         usage_error("--salt needs -i FILE; a ticket's sequence keeps its own salt");
     if (input && (receive.transport || receive.flags & KV_REQUIRE_RDMA))
         usage_error("--transport and --require do not apply to a file");
+    if (input && strcmp(input, "-") == 0 && isatty(STDIN_FILENO))
+        usage_error("-i - reads a file from standard input, which is a terminal");
     if (!from && !input && isatty(STDIN_FILENO))
         usage_error("pipe tickets from kv-send into this, or give --from or -i");
 }
@@ -121,13 +134,13 @@ int main(int argc, char **argv)
 {
     struct operands operands = parse_command_line(&tool, argc, argv);
     check_usage(operands);
-    receive.flags |= (lossy ? KV_ALLOW_LOSSY : 0) | (verify ? KV_VERIFY : 0);
+    receive.flags |= (lossy ? KV_ALLOW_LOSSY : 0) | (verify ? KV_VERIFY : 0) | (no_reuse ? KV_NO_REUSE : 0);
 
     show_progress_on_a_terminal();
     kv_client *client = open_pool(operands.values[0]);
     int code = input  ? import_file(client)
                : from ? fetch_all(client, operands.values + 1, operands.count - 1)
-                      : for_each_descriptor(STDIN_FILENO, "standard input", "ticket", redeem, client);
+                      : redeem_all(client);
     kv_client_close(client);
     return code;
 }

@@ -18,6 +18,7 @@ kvinclude_HEADERS = \
 	lib/include/kv/layout.h \
 	lib/include/kv/plan.h \
 	lib/include/kv/pool.h \
+	lib/include/kv/prefix.h \
 	lib/include/kv/report.h \
 	lib/include/kv/sequence.h \
 	lib/include/kv/server.h \
@@ -102,6 +103,8 @@ libkv_internal_la_SOURCES = \
 	lib/layout/embedded.h \
 	lib/layout/extent.c \
 	lib/layout/extent.h \
+	lib/layout/ids.c \
+	lib/layout/ids.h \
 	lib/layout/layers.c \
 	lib/layout/layout.c \
 	lib/layout/layout.h \
@@ -119,6 +122,8 @@ libkv_internal_la_SOURCES = \
 	lib/plan/box.h \
 	lib/plan/overlap.c \
 	lib/plan/overlap.h \
+	lib/plan/part.c \
+	lib/plan/part.h \
 	lib/plan/planner.c \
 	lib/plan/planner.h \
 	lib/plan/report.c \
@@ -134,21 +139,33 @@ libkv_internal_la_SOURCES = \
 	lib/pool/arrays.c \
 	lib/pool/arrays.h \
 	lib/pool/changes.c \
+	lib/pool/claiming.c \
 	lib/pool/engine.c \
 	lib/pool/extend.c \
+	lib/pool/furnish.c \
+	lib/pool/furnish.h \
+	lib/pool/host_tier.c \
+	lib/pool/host_tier.h \
+	lib/pool/indexing.c \
 	lib/pool/layers.c \
 	lib/pool/listing.c \
+	lib/pool/move_copy.c \
+	lib/pool/mover.c \
 	lib/pool/opening.c \
 	lib/pool/pages.c \
 	lib/pool/pages.h \
+	lib/pool/pause.c \
 	lib/pool/pool.c \
 	lib/pool/pool.h \
 	lib/pool/progress.c \
 	lib/pool/progress.h \
+	lib/pool/reuse.h \
 	lib/pool/rewrite.c \
 	lib/pool/rewrite.h \
 	lib/pool/sequence.c \
 	lib/pool/sequence.h \
+	lib/pool/sharing.c \
+	lib/pool/sharing.h \
 	lib/pool/snapshot.c \
 	lib/pool/tables.c \
 	lib/pool/timeline.c \
@@ -158,6 +175,7 @@ libkv_internal_la_SOURCES = \
 	lib/pool/values.c \
 	lib/service/client.c \
 	lib/service/client.h \
+	lib/service/client_diff.c \
 	lib/service/client_export.c \
 	lib/service/client_import.c \
 	lib/service/client_lora.c \
@@ -166,15 +184,23 @@ libkv_internal_la_SOURCES = \
 	lib/service/client_offer.c \
 	lib/service/client_open.c \
 	lib/service/client_receive.c \
+	lib/service/client_save.c \
 	lib/service/addresses.c \
+	lib/service/claim_together.c \
 	lib/service/collectives.c \
 	lib/service/collectives.h \
 	lib/service/connection.c \
+	lib/service/drawing.c \
+	lib/service/drawing.h \
 	lib/service/join.c \
 	lib/service/keeper.c \
 	lib/service/pools.c \
 	lib/service/server.c \
 	lib/service/server.h \
+	lib/service/slabs.c \
+	lib/service/slabs.h \
+	lib/service/stocking.c \
+	lib/service/stocking.h \
 	lib/transceiver/crews.c \
 	lib/transceiver/events.c \
 	lib/transceiver/jobs.c \
@@ -196,24 +222,6 @@ libkv_internal_la_SOURCES = \
 	lib/step/step.h \
 	lib/step/tables.c \
 	lib/step/upload.c \
-	lib/store/archive_api.c \
-	lib/store/archive_api.h \
-	lib/store/describe.c \
-	lib/store/exchange.c \
-	lib/store/exchange.h \
-	lib/store/exchange_create.c \
-	lib/store/exchange_header.c \
-	lib/store/exchange_header.h \
-	lib/store/exchange_infer.c \
-	lib/store/exchange_open.c \
-	lib/store/inflow.c \
-	lib/store/inflow.h \
-	lib/store/npy.c \
-	lib/store/npy.h \
-	lib/store/safetensors.c \
-	lib/store/safetensors.h \
-	lib/store/unpack.c \
-	lib/store/unpack.h \
 	lib/transfer/admin.c \
 	lib/transfer/arrival.c \
 	lib/transfer/arrival.h \
@@ -243,7 +251,9 @@ libkv_internal_la_SOURCES = \
 	lib/transfer/revisions.c \
 	lib/transfer/round.c \
 	lib/transfer/round.h \
+	lib/transfer/sealing.c \
 	lib/transfer/sender.c \
+	lib/transfer/slab_data.c \
 	lib/transfer/tally.c \
 	lib/transfer/tally.h \
 	lib/transfer/task_admin.c \

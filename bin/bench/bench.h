@@ -44,6 +44,7 @@ struct bench_settings {
     const char *device;
     const char *to_device; /* NULL for the same */
     const char *peer;
+    const char *files; /* the folder for archives; NULL for the one below */
     uint32_t rounds;
 
     uint64_t transfers; /* these three are for the soak */
@@ -54,11 +55,22 @@ struct bench_settings {
     const char *folder; /* that is removed at the end */
 };
 
+struct replay_settings {
+    kv_numbers blocks;
+    const char *policy; /* NULL for the default */
+    const char *plot;
+    uint32_t block_tokens;
+};
+
+/* Returns an exit code. */
+int bench_replay(const struct replay_settings *settings, const char *path);
+
 void bench_attention(const struct bench_settings *settings);
 void bench_lora(const struct bench_settings *settings);
 void bench_transfer(const struct bench_settings *settings);
 void bench_peer(const struct bench_settings *settings);
 void bench_pool(const struct bench_settings *settings);
 void bench_soak(const struct bench_settings *settings);
+void bench_tier(const struct bench_settings *settings);
 
 #endif

@@ -111,7 +111,11 @@ static void print_comm(const json_t *comm)
 static void print_seq(const json_t *seq)
 {
     const char *id = text_at(seq, "id");
-    print_row("sequence", "%s%s%s tokens", id, *id ? ": " : "", count_cell(number_at(seq, "tokens")).text);
+    print_row("sequence", "%s%s%s tokens%s", id, *id ? ": " : "", count_cell(number_at(seq, "tokens")).text,
+              is_true(seq, "paused") ? ", paused" : "");
+    if (number_at(seq, "token_ids") > 0)
+        print_row("token ids", "%s; extra keys: %s", count_cell(number_at(seq, "token_ids")).text,
+                  count_cell(number_at(seq, "extra_keys")).text);
     if (number_at(seq, "window") > 0 || number_at(seq, "evicted_tokens") > 0)
         print_row("window", "%s tokens, of which %s are sinks; %s evicted",
                   count_cell(number_at(seq, "window")).text, count_cell(number_at(seq, "sinks")).text,
@@ -139,13 +143,6 @@ static void print_ticket(const json_t *ticket)
     print_first_token(ticket);
 }
 
-static void print_file(const json_t *file)
-{
-    print_row("file", "%s, %s%s%s", text_at(file, "format"), size_cell(number_at(file, "bytes")).text,
-              json_object_get(file, "rank") ? ", one rank's part" : "",
-              is_true(file, "verified") ? ", digest verified" : "");
-}
-
 static void print_transfer(const json_t *transfer)
 {
     double bytes = number_at(transfer, "bytes");
@@ -155,6 +152,8 @@ static void print_transfer(const json_t *transfer)
               text_at(transfer, "transport"), *lane ? lane : "no data", seconds * 1e3,
               seconds > 0 ? bytes / seconds / 1e9 : 0,
               is_true(transfer, "verified") ? ", verification included" : "");
+    if (number_at(transfer, "reused_tokens") > 0)
+        print_row("reused", "%s tokens", count_cell(number_at(transfer, "reused_tokens")).text);
     print_first_token(transfer);
 }
 
@@ -172,6 +171,7 @@ void print_parts(const json_t *root)
         {"ticket", print_ticket}, {"transfer", print_transfer},
         {"plan", print_plan},     {"differences", print_differences},
         {"trtllm", print_trtllm}, {"system", print_system},
+        {"diff", print_diff},
     };
     for (size_t i = 0; i < sizeof parts / sizeof *parts; i++) {
         const json_t *part = json_object_get(root, parts[i].key);

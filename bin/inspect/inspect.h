@@ -18,6 +18,9 @@ json_t *running_pools(void);
 /* pair.c */
 int describe_pair(char **names, bool plan, bool from_states);
 
+/* diff.c */
+int describe_difference(struct operands operands);
+
 /* trtllm.c. Reads one state or two as trees, and settles the head counts that they leave open. */
 void read_states(char *const *paths, size_t count, json_t **states);
 

@@ -1,5 +1,5 @@
 /* Making, finding and freeing sequences. */
-#include "pool/pool.h"
+#include "pool/reuse.h"
 
 #include <inttypes.h>
 #include <search.h>
@@ -22,6 +22,7 @@ static void free_parts(const kv_pool *pool, struct kv_sequence *sequence)
     for (uint32_t group = 0; group < pool->layout.group_count; group++)
         free(sequence->lists[group].pages);
     free(sequence->tree.nodes);
+    kv_transcript_release(sequence->transcript);
     kv_progress_release(sequence->written);
     kv_progress_release(sequence->arrived);
 }
@@ -61,15 +62,13 @@ static kv_status allocate_lists(const kv_pool *pool, struct kv_sequence *sequenc
     return KV_OK;
 }
 
-/* The lists, the checkpoints and the token ids follow the struct in the same allocation. */
+/* The lists and the checkpoints follow the struct in the same allocation. */
 kv_status kv_sequence_allocate(kv_pool *pool, const char *id, const struct kv_shape *shape,
                                struct kv_sequence **sequence)
 {
     size_t list_bytes = pool->layout.group_count * sizeof(struct kv_page_list);
     size_t checkpoints = pool->has_states ? pool->room.history + 1 : 0;
-    uint64_t id_bytes = shape->extent.tokens * shape->token_id_bytes;
-    struct kv_sequence *made =
-        malloc(sizeof *made + list_bytes + checkpoints * sizeof *made->checkpoints + id_bytes);
+    struct kv_sequence *made = malloc(sizeof *made + list_bytes + checkpoints * sizeof *made->checkpoints);
     if (!made)
         return kv_fail_memory();
     *made = (struct kv_sequence){
@@ -78,10 +77,11 @@ kv_status kv_sequence_allocate(kv_pool *pool, const char *id, const struct kv_sh
     kv_copy_text(made->id, sizeof made->id, id);
     kv_list_init(&made->in_pool);
     made->checkpoints = (struct kv_checkpoint *)(void *)(made->lists + pool->layout.group_count);
-    made->shape.token_ids =
-        id_bytes ? memcpy(made->checkpoints + checkpoints, shape->token_ids, id_bytes) : NULL;
+    made->shape.ids = (struct kv_ids){0};
 
     kv_status status = allocate_lists(pool, made);
+    if (!status)
+        status = kv_transcript_extend(&made->transcript, &made->shape, pool->grain, &shape->ids);
     if (status)
         kv_sequence_discard(pool, made);
     else
@@ -240,10 +240,11 @@ void kv_sequence_release_locked(kv_pool *pool, struct kv_sequence *sequence)
     if (!sequence || --sequence->references)
         return;
     KV_EACH_GROUP (group, kv_sequence_groups(pool, sequence))
-        kv_page_list_narrow(&sequence->lists[group], &pool->pages[group], (struct kv_blocks){0},
-                            sequence->used_until);
+        kv_page_list_narrow(&sequence->lists[group], kv_pool_shelf(pool, sequence->is_paused, group),
+                            (struct kv_blocks){0}, sequence->used_until);
     for (uint32_t i = 0; i < sequence->checkpoint_count; i++)
-        kv_pages_release(&pool->states, &sequence->checkpoints[i].page, 1, sequence->used_until);
+        kv_pages_release(kv_pool_shelf(pool, sequence->is_paused, KV_STATE_SHELF),
+                         &sequence->checkpoints[i].page, 1, sequence->used_until);
     for (uint32_t i = 0; pool->has_states && i < sequence->tree.count; i++)
         kv_pages_release(&pool->states, &sequence->tree.nodes[i].state, 1, sequence->used_until);
     free_parts(pool, sequence);
@@ -270,6 +271,7 @@ void kv_sequence_publish(kv_pool *pool, struct kv_sequence *sequence)
 {
     pthread_mutex_lock(&pool->lock);
     sequence->published = true;
+    kv_sequence_index_locked(pool, sequence);
     pthread_mutex_unlock(&pool->lock);
 }
 

@@ -1,5 +1,5 @@
 /* Sequences that share another's pages. */
-#include "pool/pool.h"
+#include "pool/reuse.h"
 
 #include <string.h>
 
@@ -20,7 +20,7 @@ static void share_list(struct kv_page_list *copy, const struct kv_page_list *lis
 
 static void share_state(kv_pool *pool, struct kv_sequence *copy, uint64_t tokens, uint32_t page)
 {
-    kv_pages_share(&pool->states, &page, 1);
+    kv_pages_share(kv_pool_shelf(pool, copy->is_paused, KV_STATE_SHELF), &page, 1);
     kv_sequence_add_checkpoint_locked(pool, copy, tokens, page);
 }
 
@@ -42,14 +42,20 @@ kv_status kv_sequence_derive_locked(kv_pool *pool, const struct kv_sequence *ori
     bool follows_step = extent->tokens > original->shape.extent.tokens;
     struct kv_shape shape = original->shape;
     shape.extent = *extent;
-    shape.token_id_bytes = follows_step ? 0 : shape.token_id_bytes;
+    shape.ids = (struct kv_ids){0};
     struct kv_sequence *copy;
     KV_TRY(kv_sequence_allocate(pool, id, &shape, &copy));
 
+    copy->transcript = kv_transcript_retain(original->transcript);
+    copy->shape.ids = original->shape.ids;
+    copy->indexed_tokens = original->indexed_tokens;
+    kv_sequence_drop_ids_locked(pool, copy, extent->tokens);
+    copy->is_paused = original->is_paused;
     copy->written_at = original->written_at;
     copy->prompt_tokens = (uint32_t)kv_min(original->prompt_tokens, extent->tokens);
     KV_EACH_GROUP (group, kv_sequence_groups(pool, copy))
-        share_list(&copy->lists[group], &original->lists[group], &pool->pages[group], follows_step);
+        share_list(&copy->lists[group], &original->lists[group], kv_pool_shelf(pool, copy->is_paused, group),
+                   follows_step);
     if (kv_sequence_has_states(pool, copy))
         share_states(pool, original, copy, follows_step);
     *derived = copy;
@@ -57,13 +63,12 @@ kv_status kv_sequence_derive_locked(kv_pool *pool, const struct kv_sequence *ori
 }
 
 /* A streamed step has the revision that the sequence will have after it, so ranks that are further agree. */
-static void outline_locked(const kv_pool *pool, const struct kv_sequence *sequence, bool streaming,
-                           struct kv_shape *shape, uint64_t *revision)
+void kv_sequence_outline_locked(const kv_pool *pool, const struct kv_sequence *sequence, bool streaming,
+                                struct kv_shape *shape, uint64_t *revision)
 {
     uint64_t more = streaming ? sequence->streamed_tokens : 0;
     *shape = sequence->shape;
     *revision = sequence->revision + (more > 0);
-    shape->token_id_bytes = more ? 0 : shape->token_id_bytes;
     shape->extent.tokens += more;
     kv_extent_slide(&shape->extent, &pool->layout, 0);
 }
@@ -72,7 +77,7 @@ void kv_sequence_outline(kv_pool *pool, const struct kv_sequence *sequence, bool
                          struct kv_shape *shape, uint64_t *revision)
 {
     pthread_mutex_lock(&pool->lock);
-    outline_locked(pool, sequence, streaming, shape, revision);
+    kv_sequence_outline_locked(pool, sequence, streaming, shape, revision);
     pthread_mutex_unlock(&pool->lock);
 }
 
@@ -81,14 +86,17 @@ static kv_status snapshot_locked(kv_pool *pool, const struct kv_sequence *origin
 {
     struct kv_shape shape;
     uint64_t revision;
+    if (original->move_failure)
+        return kv_sequence_check_resident_locked(original);
     if (original->is_open && !streaming)
         return kv_fail(KV_BUSY, "the engine is extending '%s'", original->id);
-    outline_locked(pool, original, streaming, &shape, &revision);
+    kv_sequence_outline_locked(pool, original, streaming, &shape, &revision);
     KV_TRY(kv_sequence_derive_locked(pool, original, original->id, &shape.extent, snapshot));
 
     struct kv_sequence *copy = *snapshot;
     for (; copy->checkpoint_count > 1; copy->checkpoint_count--) {
-        kv_pages_release(&pool->states, &copy->checkpoints->page, 1, 0);
+        kv_pages_release(kv_pool_shelf(pool, copy->is_paused, KV_STATE_SHELF), &copy->checkpoints->page, 1,
+                         0);
         copy->checkpoints++;
     }
     copy->origin = original->origin;
@@ -99,22 +107,28 @@ static kv_status snapshot_locked(kv_pool *pool, const struct kv_sequence *origin
     return KV_OK;
 }
 
+static kv_status await_written(kv_pool *pool, const struct kv_sequence *snapshot, struct kv_deadline deadline)
+{
+    KV_TRY_IN(kv_timeline_await(pool, snapshot->written_at, deadline), "the engine has not written '%s'",
+              snapshot->id);
+    return KV_OK;
+}
+
 kv_status kv_sequence_snapshot(kv_pool *pool, struct kv_sequence *original, bool streaming,
                                struct kv_deadline deadline, struct kv_sequence **snapshot)
 {
     struct kv_sequence *copy = NULL;
     for (int64_t began = kv_now(); !copy;) {
         pthread_mutex_lock(&pool->lock);
-        KV_TRY(kv_pool_unlock(
-            pool, original->user == KV_A_WRITE ? KV_OK : snapshot_locked(pool, original, streaming, &copy)));
+        bool is_changing = original->user == KV_A_WRITE || (original->moves && !original->move_failure);
+        KV_TRY(kv_pool_unlock(pool, is_changing ? KV_OK : snapshot_locked(pool, original, streaming, &copy)));
         if (!copy)
             KV_TRY_IN(kv_back_off(began, deadline), "waiting for the engine to write '%s'", original->id);
     }
-    kv_status status = kv_timeline_await(pool, copy->written_at, deadline);
-    if (status) {
+    kv_status status = await_written(pool, copy, deadline);
+    if (status)
         kv_sequence_release(pool, copy);
-        return kv_context(status, "the engine has not written '%s'", original->id);
-    }
-    *snapshot = copy;
-    return KV_OK;
+    else
+        *snapshot = copy;
+    return status;
 }

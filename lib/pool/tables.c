@@ -1,5 +1,5 @@
 /* A sequence's block tables, and the views that they make. */
-#include "pool/pool.h"
+#include "pool/host_tier.h"
 
 #include <string.h>
 
@@ -34,6 +34,16 @@ void kv_tables_attach(const kv_layout *model, const struct kv_extent *extent, co
         view->tables[group] =
             table_of(pages + start[group], kv_extent_blocks(extent, model, &view->share, group),
                      view->share.tokens_per_block);
+}
+
+void kv_sequence_swap_pages(const kv_pool *pool, struct kv_sequence *a, struct kv_sequence *b)
+{
+    for (uint32_t group = 0; group < pool->layout.group_count; group++)
+        KV_SWAP(a->lists[group], b->lists[group]);
+    for (uint64_t i = 0; i < kv_max(a->checkpoint_count, b->checkpoint_count); i++)
+        KV_SWAP(a->checkpoints[i], b->checkpoints[i]);
+    KV_SWAP(a->checkpoint_count, b->checkpoint_count);
+    KV_SWAP(a->is_paused, b->is_paused);
 }
 
 void kv_page_list_narrow(struct kv_page_list *list, struct kv_pages *pages, struct kv_blocks blocks,
@@ -73,7 +83,7 @@ struct kv_share kv_sequence_share(const kv_pool *pool, const struct kv_shape *sh
 void kv_sequence_view(const kv_pool *pool, const struct kv_sequence *sequence, struct kv_view *view)
 {
     view->share = kv_sequence_share(pool, &sequence->shape);
-    view->planes = pool->planes;
+    view->planes = sequence->is_paused ? pool->tier->planes : pool->planes;
     const uint32_t *state =
         sequence->checkpoint_count ? &sequence->checkpoints[sequence->checkpoint_count - 1].page : NULL;
     for (uint32_t group = 0; group < pool->layout.group_count; group++) {

@@ -91,18 +91,19 @@ void kv_client_show_progress(kv_client *client, uint64_t bytes_done, uint64_t by
     client->progress(client->context, kv_min(bytes_done, bytes), bytes);
 }
 
+json_t *kv_client_describe_cache(const kv_client *client)
+{
+    const struct kv_roster *roster = client->link->roster;
+    json_t *root =
+        kv_json_with(kv_descriptor_root(), "cache", json_incref(json_object_get(roster->root, "cache")));
+    return kv_json_with(root, "pool", kv_json_with_label(json_object(), "name", roster->name));
+}
+
 json_t *kv_client_describe_shape(const kv_client *client, const char *id, const struct kv_shape *shape,
                                  const uint64_t *sum)
 {
-    const struct kv_roster *roster = client->link->roster;
-    json_t *seq = kv_shape_to_json(shape, id);
-    if (sum)
-        seq = kv_json_with_label(seq, "digest",
-                                 kv_digest_text(*sum, shape->extent.tokens, roster->layout->dtype).text);
-    json_t *root =
-        kv_json_with(kv_descriptor_root(), "cache", json_incref(json_object_get(roster->root, "cache")));
-    root = kv_json_with(root, "pool", kv_json_with_label(json_object(), "name", roster->name));
-    return kv_json_with(root, "seq", seq);
+    return kv_json_with(kv_client_describe_cache(client), "seq",
+                        kv_summed_seq_to_json(shape, id, sum, kv_client_layout(client)->dtype));
 }
 
 kv_status kv_client_describe(kv_client *client, kv_descriptor **descriptor)
@@ -126,6 +127,15 @@ static kv_status call_with_id(kv_client *client, enum kv_op op, const char *id)
     return kv_client_call(client, op, deadline);
 }
 
+static kv_status wrap_with_tier(json_t *root, bool is_paused, kv_descriptor **descriptor)
+{
+    if (is_paused && json_object_set_new(json_object_get(root, "seq"), "paused", json_true()) != 0) {
+        json_decref(root);
+        return kv_fail_memory();
+    }
+    return kv_descriptor_wrap(root, descriptor);
+}
+
 kv_status kv_client_describe_seq(kv_client *client, const char *id, kv_descriptor **descriptor)
 {
     KV_REQUIRE(descriptor);
@@ -133,8 +143,9 @@ kv_status kv_client_describe_seq(kv_client *client, const char *id, kv_descripto
     struct kv_shape shape;
     kv_get_shape(&client->link->message, &shape, kv_client_layout(client));
     uint64_t sum = kv_get(&client->link->message);
+    bool is_paused = kv_get(&client->link->message);
     KV_TRY(kv_message_check(&client->link->message));
-    return kv_descriptor_wrap(kv_client_describe_shape(client, id, &shape, &sum), descriptor);
+    return wrap_with_tier(kv_client_describe_shape(client, id, &shape, &sum), is_paused, descriptor);
 }
 
 kv_status kv_client_fill(kv_client *client, const char *id, uint64_t tokens, uint64_t seed,
@@ -152,14 +163,14 @@ kv_status kv_client_fill(kv_client *client, const char *id, uint64_t tokens, uin
     return kv_descriptor_wrap(kv_client_describe_shape(client, id, &shape, NULL), result);
 }
 
-static kv_status call_for_shape(kv_client *client, enum kv_op op, const char *id, struct kv_deadline deadline,
-                                kv_descriptor **result)
+static kv_status call_for_shape(kv_client *client, enum kv_op op, const char *id, bool pauses,
+                                struct kv_deadline deadline, kv_descriptor **result)
 {
     struct kv_shape shape;
     KV_TRY(kv_client_call(client, op, deadline));
     kv_get_shape(&client->link->message, &shape, kv_client_layout(client));
     KV_TRY(kv_message_check(&client->link->message));
-    return kv_descriptor_wrap(kv_client_describe_shape(client, id, &shape, NULL), result);
+    return wrap_with_tier(kv_client_describe_shape(client, id, &shape, NULL), pauses, result);
 }
 
 kv_status kv_client_fork(kv_client *client, const char *parent, const char *child, uint64_t tokens,
@@ -172,31 +183,41 @@ kv_status kv_client_fork(kv_client *client, const char *parent, const char *chil
     kv_put_text(&client->link->message, parent);
     kv_put_text(&client->link->message, child);
     kv_put(&client->link->message, tokens);
-    return call_for_shape(client, KV_OP_FORK, child, deadline, result);
+    return call_for_shape(client, KV_OP_FORK, child, false, deadline, result);
 }
 
-static kv_status revise(kv_client *client, const char *id, bool pops, uint64_t tokens, uint64_t sinks,
-                        kv_descriptor **result)
+static kv_status revise(kv_client *client, const char *id, enum kv_revision revision, uint64_t tokens,
+                        uint64_t sinks, kv_descriptor **result)
 {
     struct kv_deadline deadline;
     KV_TRY(kv_label_check("sequence id", id));
     KV_TRY(kv_client_begin(client, KV_DEFAULT_TIMEOUT, &deadline));
     kv_put_text(&client->link->message, id);
-    kv_put(&client->link->message, pops);
+    kv_put(&client->link->message, revision);
     kv_put(&client->link->message, tokens);
     kv_put(&client->link->message, sinks);
-    return call_for_shape(client, KV_OP_REVISE, id, deadline, result);
+    return call_for_shape(client, KV_OP_REVISE, id, revision == KV_PAUSE, deadline, result);
 }
 
 kv_status kv_client_pop(kv_client *client, const char *id, uint64_t tokens, kv_descriptor **result)
 {
-    return revise(client, id, true, tokens, 0, result);
+    return revise(client, id, KV_POP, tokens, 0, result);
 }
 
 kv_status kv_client_set_window(kv_client *client, const char *id, uint64_t size, uint64_t sinks,
                                kv_descriptor **result)
 {
-    return revise(client, id, false, size, sinks, result);
+    return revise(client, id, KV_SET_WINDOW, size, sinks, result);
+}
+
+kv_status kv_client_pause(kv_client *client, const char *id, kv_descriptor **result)
+{
+    return revise(client, id, KV_PAUSE, 0, 0, result);
+}
+
+kv_status kv_client_resume(kv_client *client, const char *id, kv_descriptor **result)
+{
+    return revise(client, id, KV_RESUME, 0, 0, result);
 }
 
 kv_status kv_client_remove(kv_client *client, const char *const *ids, size_t count)
@@ -217,11 +238,22 @@ kv_status kv_client_cancel(kv_client *client, const char *id)
     return call_with_id(client, KV_OP_CANCEL, id);
 }
 
-kv_status kv_client_clear(kv_client *client)
+static kv_status clear(kv_client *client, bool sequences_too)
 {
     struct kv_deadline deadline;
     KV_TRY(kv_client_begin(client, KV_DEFAULT_TIMEOUT, &deadline));
+    kv_put(&client->link->message, sequences_too);
     return kv_client_call(client, KV_OP_CLEAR, deadline);
+}
+
+kv_status kv_client_clear(kv_client *client)
+{
+    return clear(client, true);
+}
+
+kv_status kv_client_forget_prefixes(kv_client *client)
+{
+    return clear(client, false);
 }
 
 kv_status kv_client_stop(kv_client *client)

@@ -23,9 +23,18 @@ struct kv_safetensors {
     uint64_t data_bytes;
 };
 
+#define KV_TELLING_BYTES 512
+
+/* Whether a file with these first bytes, and zeros past its end, can be one. If not, says what else it is. */
+kv_status kv_safetensors_check_start(const char start[KV_TELLING_BYTES]);
+
 /* Reads the header, and checks that the tensors fill the rest of the file exactly. The caller frees
  * file->header. */
 kv_status kv_safetensors_read(int fd, uint64_t size, struct kv_safetensors *file);
+
+/* The same, for a file whose header lies in memory. */
+kv_status kv_safetensors_parse(const char *bytes, uint64_t size, uint64_t most_header_bytes,
+                               struct kv_safetensors *file);
 
 /* KV_NOT_FOUND if the file has no tensor of that name. */
 kv_status kv_safetensors_find(const struct kv_safetensors *file, const char *name, struct kv_tensor *tensor);
@@ -36,6 +45,10 @@ uint64_t kv_safetensors_add(struct kv_safetensors *file, const char *name, const
 
 /* Writes the header and sets data_offset. It may be written again if its length stays the same. */
 kv_status kv_safetensors_write_header(int fd, struct kv_safetensors *file);
+
+/* The same in two steps, for memory: the first sets data_offset, and the second fills that many bytes. */
+kv_status kv_safetensors_measure_header(struct kv_safetensors *file);
+void kv_safetensors_put_header(const struct kv_safetensors *file, char *start);
 
 /* 0 for a type that is not known here. */
 unsigned kv_safetensors_width(const char *dtype);

@@ -9,7 +9,7 @@ struct fetching {
     struct kv_outcome *outcome;
 };
 
-static void merge(struct kv_outcome *total, uint64_t bytes, uint64_t sum, const char *lane)
+void kv_outcome_count(struct kv_outcome *total, uint64_t bytes, uint64_t sum, const char *lane)
 {
     total->bytes += bytes;
     total->sum += sum;
@@ -38,7 +38,8 @@ static kv_status compare_ends(const struct kv_pull *pull, struct kv_link *link, 
 static kv_status pull_and_verify(const struct fetching *fetching, struct kv_pull *pull, uint64_t *sum)
 {
     const struct kv_supply *supply = &fetching->fetch->supply;
-    KV_TRY(kv_transports[supply->transport].pull(pull));
+    if (!fetching->fetch->only_compares)
+        KV_TRY(kv_transports[supply->transport].pull(pull));
     if (!supply->verify)
         return KV_OK;
     struct kv_link *link;
@@ -78,7 +79,7 @@ static kv_status fetch_source(void *context, size_t index)
     KV_TRY_IN(pull_and_verify(fetching, &pull, &sum), "the sender's rank %u", source->peer.rank);
 
     pthread_mutex_lock(&fetching->lock);
-    merge(fetching->outcome, bytes, sum, pull.lane);
+    kv_outcome_count(fetching->outcome, fetch->only_compares ? 0 : bytes, sum, pull.lane);
     pthread_mutex_unlock(&fetching->lock);
     return KV_OK;
 }
@@ -167,6 +168,9 @@ void kv_put_outcome(struct kv_message *message, const struct kv_outcome *outcome
     kv_put(message, outcome->sum);
     kv_put(message, (uint64_t)outcome->nanoseconds);
     kv_put_text(message, outcome->lane);
+    kv_put(message, outcome->has_sought);
+    kv_put(message, outcome->has_found);
+    kv_put(message, outcome->reused_tokens);
 }
 
 void kv_add_outcome(struct kv_message *message, struct kv_outcome *total)
@@ -175,5 +179,11 @@ void kv_add_outcome(struct kv_message *message, struct kv_outcome *total)
     uint64_t sum = kv_get(message);
     total->nanoseconds =
         (int64_t)kv_max((uint64_t)total->nanoseconds, kv_min(kv_get(message), KV_LONGEST_WAIT));
-    merge(total, bytes, sum, kv_get_text(message));
+    kv_outcome_count(total, bytes, sum, kv_get_text(message));
+    bool has_sought = kv_get(message);
+    total->has_found = kv_get(message) || total->has_found;
+    uint64_t reused = kv_get(message);
+    if (has_sought)
+        total->reused_tokens = total->has_sought ? kv_min(total->reused_tokens, reused) : reused;
+    total->has_sought = total->has_sought || has_sought;
 }

@@ -2,9 +2,12 @@
 #include "base/json_fields.h"
 #include "device/digest.h"
 #include "device/fill.h"
+#include "pool/host_tier.h"
+#include "pool/reuse.h"
 #include "transfer/locate.h"
 #include "transfer/tasks.h"
 
+#include <kv/prefix.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -47,15 +50,22 @@ static kv_status pin(struct kv_session *session)
     kv_pool *pool = session->node->pool;
     struct kv_nonce offer = kv_get_nonce(&session->request);
     int64_t lease = (int64_t)kv_min(kv_get(&session->request), KV_LONGEST_WAIT);
+    bool in_place = kv_get(&session->request);
     struct kv_sequence *snapshot = NULL;
     KV_TRY(take_snapshot(session, &snapshot));
     if (!snapshot) {
         kv_put_bytes(&session->reply, "", 0);
         return KV_OK;
     }
-    put_tables(&session->reply, pool, snapshot);
+
+    /* Peers map the pool proper, so that gets a copy of a paused sequence for as long as the offer lasts. */
     kv_status status =
-        kv_offers_pin(&session->node->offers, offer, snapshot, pool->rank ? outlasting(lease) : lease);
+        snapshot->is_paused && !in_place ? kv_sequence_move_across(pool, snapshot, session->deadline) : KV_OK;
+    if (!status) {
+        put_tables(&session->reply, pool, snapshot);
+        status =
+            kv_offers_pin(&session->node->offers, offer, snapshot, pool->rank ? outlasting(lease) : lease);
+    }
     kv_sequence_release(pool, snapshot);
 
     /* If rank 0 has given up waiting, its word that the offer has ended may have come before the pin. */
@@ -88,12 +98,20 @@ kv_status kv_handle_stage_sequence(struct kv_session *session)
     const char *id = kv_get_text(&session->request);
     struct kv_nonce origin = kv_get_nonce(&session->request);
     kv_get_shape(&session->request, &shape, &pool->layout);
+    bool reuses = kv_get(&session->request);
     KV_TRY(kv_message_check(&session->request));
     if (!session->change.added)
-        return kv_sequence_reserve(pool, id, &shape, origin, session->deadline, &session->change.added);
+        return kv_change_reserve(pool, &session->change, id, &shape, origin, reuses, session->deadline);
     return kv_nonce_equal(session->change.added->origin, origin)
                ? KV_OK
                : kv_fail(KV_BUSY, "another sequence is staged");
+}
+
+static kv_status stage_for_later(struct kv_session *session)
+{
+    KV_TRY(kv_handle_stage_sequence(session));
+    kv_put(&session->reply, session->change.added->reused_tokens);
+    return KV_OK;
 }
 
 static kv_status stage_fill(struct kv_session *session)
@@ -123,19 +141,25 @@ static kv_status sum_sequence(struct kv_session *session, struct kv_sequence *se
 
 static kv_status check_import(struct kv_session *session)
 {
+    kv_pool *pool = session->node->pool;
     struct kv_sequence *added = session->change.added;
-    struct kv_sums sums = {0};
+    bool verifies = kv_get(&session->request);
+    const char *kin = kv_get_text(&session->request);
+    bool pauses = kv_get(&session->request);
+    KV_TRY(kv_message_check(&session->request));
     if (!added)
         return kv_fail(KV_INVALID, "no import is staged");
-    if (kv_get(&session->request))
-        KV_TRY(sum_sequence(session, added, &sums));
-
-    struct kv_route route = kv_sequence_route(session->node->pool, added);
+    struct kv_route route = kv_sequence_route(pool, added);
     if (added->bytes_written != kv_route_bytes(&route))
         return kv_fail(KV_DAMAGED, "the import did not write all of the sequence");
+
+    struct kv_sums sums = {0};
+    KV_TRY(kv_change_share_prefix(pool, &session->change, kin, session->deadline));
+    if (verifies)
+        KV_TRY(sum_sequence(session, added, &sums));
     kv_put(&session->reply, sums.all);
     kv_put(&session->reply, sums.unique);
-    return KV_OK;
+    return kv_change_seal(pool, &session->change, pauses, session->deadline);
 }
 
 static kv_status stage_remove(struct kv_session *session)
@@ -155,14 +179,16 @@ static kv_status stage_remove(struct kv_session *session)
 
 static kv_status stage_clear(struct kv_session *session)
 {
-    session->change.clears = true;
-    return KV_OK;
+    session->change.clears = kv_get(&session->request);
+    session->change.forgets = true;
+    return kv_message_check(&session->request);
 }
 
 static void forget_change(kv_pool *pool, struct kv_change *change, kv_status why)
 {
     if (change->filled)
         kv_sequence_end_inflow(pool, change->filled, true, why);
+    kv_change_end_sealed(pool, change, why == KV_OK);
     kv_revision_end(pool, change, why == KV_OK);
     kv_task_change_end(change->tasks, why == KV_OK);
     kv_sequence_release(pool, change->filled);
@@ -188,6 +214,8 @@ static kv_status commit(struct kv_session *session)
     struct kv_change *change = &session->change;
     if (change->clears)
         kv_pool_unlist_all(pool, false);
+    if (change->forgets)
+        kv_prefix_forget_all(pool);
     for (size_t i = 0; i < change->removed_count; i++)
         kv_sequence_unlist(pool, change->removed[i]);
     if (change->added)
@@ -216,6 +244,25 @@ static kv_status sum(struct kv_session *session)
     return status;
 }
 
+static json_t *with_reuse(json_t *entry, kv_pool *pool)
+{
+    kv_reuse_info info = {.size = sizeof info};
+    if ((!pool->grain && !pool->tier) || kv_pool_get_reuse_info(pool, &info))
+        return entry;
+    const struct {
+        const char *name;
+        uint64_t count;
+    } counts[] = {{"cached_pages", info.cached_pages},       {"host_pages", info.host_pages},
+                  {"host_pages_used", info.host_pages_used}, {"host_cached_pages", info.host_cached_pages},
+                  {"sought_tokens", info.sought_tokens},     {"reused_tokens", info.reused_tokens},
+                  {"evicted_pages", info.evicted_pages},     {"pages_to_host", info.pages_to_host},
+                  {"pages_from_host", info.pages_from_host}};
+    json_t *reuse = json_object();
+    for (size_t i = 0; i < KV_COUNT(counts); i++)
+        reuse = kv_json_with_count(reuse, counts[i].name, counts[i].count);
+    return kv_json_with(entry, "reuse", reuse);
+}
+
 static kv_status usage(struct kv_session *session)
 {
     kv_pool *pool = session->node->pool;
@@ -224,7 +271,7 @@ static kv_status usage(struct kv_session *session)
     kv_pool_get_usage(pool, &total, &used);
     json_t *entry =
         kv_json_with_count(kv_json_with_count(json_object(), "pages_total", total), "pages_used", used);
-    entry = kv_json_with(entry, "staging", kv_depots_to_json(session->node->peers.depots));
+    entry = kv_json_with(with_reuse(entry, pool), "staging", kv_depots_to_json(session->node->peers.depots));
     if (kv_get(&session->request) && pool->rank && kv_pool_speaks_for_group(pool))
         entry = kv_json_with(entry, "sequences", kv_pool_list(pool));
     kv_put_json(&session->reply, entry);
@@ -245,7 +292,7 @@ kv_handler *kv_member_handler(enum kv_op op)
         [KV_OP_STAGE_FILL] = stage_fill,
         [KV_OP_STAGE_PULL] = kv_handle_stage_pull,
         [KV_OP_STAGE_PULL_INTO] = kv_handle_stage_pull_into,
-        [KV_OP_STAGE_IMPORT] = kv_handle_stage_sequence,
+        [KV_OP_STAGE_IMPORT] = stage_for_later,
         [KV_OP_CHECK_IMPORT] = check_import,
         [KV_OP_STAGE_REMOVE] = stage_remove,
         [KV_OP_STAGE_FORK] = kv_handle_stage_fork,

@@ -3,9 +3,14 @@
 #ifndef KV_WIRE_PROTOCOL_H
 #define KV_WIRE_PROTOCOL_H
 
-#define KV_PROTOCOL_VERSION 3
+#define KV_PROTOCOL_VERSION 4
+
+/* A flag of KV_OP_OFFER. The claimant will map no rank, so a paused sequence can stay in the host tier. */
+#define KV_IN_PLACE (1U << 31)
 
 #define KV_MOST_AWAITED 2 /* layers in one KV_OP_AWAIT */
+
+enum kv_revision { KV_SET_WINDOW, KV_POP, KV_PAUSE, KV_RESUME };
 
 enum kv_op {
     /* The first on a connection. */
@@ -27,7 +32,12 @@ enum kv_op {
     KV_OP_GET_MANIFEST, /* task -> manifest, which is a hash and rows */
     KV_OP_READ_ROW,     /* task, hash, layer, module -> bytes */
 
-    /* From the rank that leads a convoy. A leg is a peer's place and its share. */
+    /* From a client on the rank's host, whose slabs it keeps mapped for as long as the connection lasts. */
+    KV_OP_MAP_SLABS, /* bytes; and their file descriptor */
+    KV_OP_FILL_SLAB, /* offer, part */
+    KV_OP_TAKE_SLAB, /* id, origin, part */
+
+    /* From the rank that leads a convoy. A leg is a peer's place, its share, and the reused tokens. */
     KV_OP_NCCL_PREPARE,
     KV_OP_NCCL_JOIN,      /* id, size, place, staging bytes */
     KV_OP_NCCL_TAKE_TURN, /* to rank 0; a turn ends with its connection too */
@@ -37,24 +47,24 @@ enum kv_op {
 
     /* From rank 0 to the other ranks. A staged change waits on its connection for COMMIT or ABORT. A name is
        an id, an origin, tokens, a revision and a DP rank. */
-    KV_OP_LOCATE = 30, /* id, unpublished -> origin, serial, revision and shape, or nothing */
-    KV_OP_PIN,         /* offer, lease, streaming, name -> pages */
+    KV_OP_LOCATE = 35, /* id, unpublished -> origin, serial, revision, paused and shape, or nothing */
+    KV_OP_PIN,         /* offer, lease, in place, streaming, name -> pages */
     KV_OP_EXTEND,      /* offer, lease */
     KV_OP_UNPIN,       /* offers */
 
-    KV_OP_STAGE_FILL,      /* id, origin, shape, seed */
-    KV_OP_STAGE_PULL,      /* id, origin, shape, and a supply unless it is only to stage -> outcome */
-    KV_OP_STAGE_PULL_INTO, /* the same, with a generation and whether ranks may lag after the shape */
-    KV_OP_STAGE_IMPORT,    /* id, origin, shape */
+    KV_OP_STAGE_FILL,      /* id, origin, shape, reuses, seed */
+    KV_OP_STAGE_PULL,      /* id, origin, shape, reuses, and any supply -> outcome */
+    KV_OP_STAGE_PULL_INTO, /* the same, with a generation and whether ranks may lag before the supply */
+    KV_OP_STAGE_IMPORT,    /* id, origin, shape, reuses -> reused tokens */
     KV_OP_CHECK_IMPORT,    /* verify -> sums */
     KV_OP_STAGE_REMOVE,    /* names */
     KV_OP_STAGE_FORK,      /* name, child, tokens, origin, DP rank -> shape */
-    KV_OP_STAGE_REVISE,    /* name, pops, tokens, sinks -> shape */
+    KV_OP_STAGE_REVISE,    /* name, revision, tokens, sinks -> shape */
     KV_OP_STAGE_LOAD,      /* load, tasks to spare, task, flags, manifest -> standing, bytes, victims */
     KV_OP_STAGE_VICTIMS,   /* tasks -> whether each must stay */
     KV_OP_CHECK_LOAD,
-    KV_OP_STAGE_TASK, /* task, verb -> standing */
-    KV_OP_STAGE_CLEAR,
+    KV_OP_STAGE_TASK,  /* task, verb -> standing */
+    KV_OP_STAGE_CLEAR, /* sequences too */
     KV_OP_COMMIT,
     KV_OP_ABORT,      /* status, sentence */
     KV_OP_SUM,        /* name -> sum */
@@ -63,8 +73,8 @@ enum kv_op {
     KV_OP_LORA_USAGE, /* with tasks -> its `lora` */
 
     /* To rank 0. A claim, an import or a load lasts no longer than its connection. */
-    KV_OP_DESCRIBE = 60, /* with sequences -> descriptor */
-    KV_OP_DESCRIBE_SEQ,  /* id -> shape, sum */
+    KV_OP_DESCRIBE = 70, /* with sequences -> descriptor */
+    KV_OP_DESCRIBE_SEQ,  /* id -> shape, sum, paused */
     KV_OP_OFFER,    /* id, generation, DP rank, lease, flags, tied, first token, watch, tag -> offer, shape */
     KV_OP_RENEW,    /* offer, lease */
     KV_OP_WATCH,    /* watch -> nothing; and then, as its offers end, tags with statuses and sentences */
@@ -77,14 +87,15 @@ enum kv_op {
     KV_OP_RECEIVE, /* ticket, id, renamed, transport, DP rank, flags, first token, generation, ranks may lag
                       -> id, shape, first token, transport, move, moved, outcome */
     KV_OP_DECLINE, /* the same, and a status and a sentence -> that failure */
-    KV_OP_BEGIN_IMPORT, /* id, shape -> origin */
-    KV_OP_END_IMPORT,   /* complete, verify, sum -> sum */
+    KV_OP_BEGIN_IMPORT, /* id, shape -> origin; after a seal, for one more sequence of the same import */
+    KV_OP_SEAL_IMPORT,  /* sum, verify, kin, paused -> sum */
+    KV_OP_END_IMPORT,   /* complete */
     KV_OP_FILL,         /* id, shape, seed */
     KV_OP_FORK,         /* parent, child, tokens -> shape */
-    KV_OP_REVISE,       /* id, pops, tokens to lose or to keep, sinks -> shape */
+    KV_OP_REVISE,       /* id, revision, tokens to lose or to keep, sinks -> shape */
     KV_OP_REMOVE,       /* ids */
     KV_OP_CANCEL,       /* id */
-    KV_OP_CLEAR,
+    KV_OP_CLEAR,        /* sequences too, and not only the prefix cache */
     KV_OP_STOP,
     KV_OP_LORA_MODEL,    /* -> `lora.model` */
     KV_OP_DESCRIBE_LORA, /* -> `lora` */
