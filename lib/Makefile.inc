@@ -40,6 +40,7 @@ libkv_internal_la_SOURCES = \
 	kernels/deal.h \
 	kernels/formats.h \
 	kernels/scalar.h \
+	lib/base/chooser.h \
 	lib/base/deadline.c \
 	lib/base/deadline.h \
 	lib/base/error.c \

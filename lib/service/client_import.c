@@ -1,4 +1,5 @@
 /* Reads an exchange file or an archive into a pool, which commits only once all of the file has passed. */
+#include "base/chooser.h"
 #include "base/options.h"
 #include "layout/descriptor.h"
 #include "service/stocking.h"
@@ -14,6 +15,7 @@ struct reading {
     struct kv_deadline deadline;
     struct kv_input *input;
     struct kv_stocking stocking;
+    struct kv_chooser streaming;
     json_t *sequences;
 };
 
@@ -62,6 +64,20 @@ static void show_progress(const struct reading *reading, uint64_t done, uint64_t
         kv_client_show_progress(reading->client, done, of_sequence);
 }
 
+/* The ranks have just read this buffer. If they share a cache with this core, writing it anew is quickest
+ * there. If not, each line must be wrested from them, and writing past the caches is quicker. */
+static kv_status read_part(struct reading *reading, char *buffer, struct kv_part *part)
+{
+    struct kv_input *input = reading->input;
+    bool streams = input->archive.streams_parts = kv_chooser_pick(&reading->streaming);
+    int64_t began = kv_now();
+    KV_TRY(kv_input_next_part(input, buffer, part));
+    if (kv_range_length(part->tokens))
+        kv_chooser_learn(&reading->streaming, streams,
+                         (double)(kv_now() - began) / (double)kv_part_bytes(part, input->model));
+    return KV_OK;
+}
+
 static kv_status pass_parts(struct reading *reading)
 {
     struct kv_input *input = reading->input;
@@ -70,7 +86,7 @@ static kv_status pass_parts(struct reading *reading)
         char *buffer;
         struct kv_part part;
         KV_TRY(kv_stocking_buffer(&reading->stocking, &buffer));
-        KV_TRY(kv_input_next_part(input, buffer, &part));
+        KV_TRY(read_part(reading, buffer, &part));
         if (!kv_range_length(part.tokens))
             return KV_OK;
         KV_TRY(kv_stocking_put(&reading->stocking, &part));

@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "base/files.h"
 #include "base/numbers.h"
+#include "cpu/kernels.h"
 #include "store/archive_api.h"
 
 #include <inttypes.h>
@@ -228,24 +229,34 @@ kv_status kv_untar_open(struct kv_inflow *inflow, struct kv_unpacking **unpackin
 }
 
 /* libarchive hands back the very bytes that it was fed, so those that were read in place need no copy. */
-static kv_status read_step(struct kv_member *member, char *bytes)
+static kv_status read_step(struct kv_member *member, char *bytes, uint64_t most, bool streams,
+                           struct kv_block *step)
 {
     struct kv_unpacking *unpacking = member->unpacking;
-    const void *step;
+    char *place = bytes + member->done;
+    const void *from;
     size_t count;
     la_int64_t offset;
-    unpacking->place = bytes + member->done;
-    unpacking->room = kv_min(member->size - member->done, STEP_BYTES);
-    int result = unpacking->api->archive_read_data_block(unpacking->archive, &step, &count, &offset);
+    unpacking->place = streams ? NULL : place;
+    unpacking->room = kv_min(member->size - member->done, most);
+    int result = unpacking->api->archive_read_data_block(unpacking->archive, &from, &count, &offset);
     unpacking->place = NULL;
     if (result != ARCHIVE_OK && result != ARCHIVE_EOF)
         return failure_of(unpacking);
     if (result == ARCHIVE_EOF || (uint64_t)offset != member->done || count > member->size - member->done)
         return kv_fail(KV_UNSUPPORTED, "it is stored as a sparse file; pack it without tar's --sparse");
-    if (step != bytes + member->done)
-        memmove(bytes + member->done, step, count);
+    if (from != place) {
+        kv_cpu_kernels()->copy(&(struct kv_run){from, place, count}, 1, streams);
+        kv_cpu_kernels()->fence();
+    }
+    *step = (struct kv_block){from, count};
     member->done += count;
     return KV_OK;
+}
+
+kv_status kv_untar_read_step(struct kv_member *member, char *bytes, struct kv_block *step)
+{
+    return read_step(member, bytes, STEP_BYTES, member->is_streaming, step);
 }
 
 kv_status kv_untar_read(struct kv_member *member, char *bytes, uint64_t least)
@@ -257,7 +268,7 @@ kv_status kv_untar_read(struct kv_member *member, char *bytes, uint64_t least)
         KV_TRY(check_padding(unpacking));
     }
     while (member->done < kv_min(least, member->size))
-        KV_TRY(read_step(member, bytes));
+        KV_TRY(read_step(member, bytes, least - member->done, false, &(struct kv_block){0}));
     return KV_OK;
 }
 

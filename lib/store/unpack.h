@@ -10,8 +10,9 @@ struct kv_member {
     struct kv_unpacking *unpacking;
     const char *path; /* as the archive spells it */
     bool is_link;
-    uint64_t size; /* as a tar archive declares it */
-    uint64_t done; /* what kv_untar_read has read of that */
+    uint64_t size;     /* as a tar archive declares it */
+    uint64_t done;     /* what has been read of that */
+    bool is_streaming; /* the caller may set this, to have steps written past the caches */
 };
 
 typedef kv_status kv_member_visitor(void *context, const struct kv_member *member);
@@ -33,9 +34,12 @@ void kv_untar_close(struct kv_unpacking *unpacking);
 /* The next file or link. After the last, its path is NULL. */
 kv_status kv_untar_next(struct kv_unpacking *unpacking, struct kv_member *member);
 
-/* Reads on, until at least the first `least` of the member's bytes are in their places in `bytes`. It goes
- * in steps that a core's cache can hold. */
+/* Reads on, until at least the first `least` of the member's bytes are in their places in `bytes`. */
 kv_status kv_untar_read(struct kv_member *member, char *bytes, uint64_t least);
+
+/* After that, reads a step more of a member that has not ended. *step has those bytes in this core's cache,
+ * even if the member `is_streaming`, and is good until the next call. */
+kv_status kv_untar_read_step(struct kv_member *member, char *bytes, struct kv_block *step);
 
 /* Makes sure that the end marker follows the member that was just read, and then nothing but zeros. */
 kv_status kv_untar_expect_end(struct kv_unpacking *unpacking);

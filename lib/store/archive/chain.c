@@ -44,9 +44,11 @@ static kv_status read_and_hash(struct kv_member *member, char *bytes, struct kv_
     XXH3_state_t state;
     XXH3_INITSTATE(&state);
     XXH3_128bits_reset(&state);
-    for (uint64_t hashed = 0; hashed < member->size; hashed = member->done) {
-        KV_TRY(kv_untar_read(member, bytes, hashed + 1));
-        kv_cpu_kernels()->add_to_checksum(&state, bytes + hashed, member->done - hashed);
+    kv_cpu_kernels()->add_to_checksum(&state, bytes, member->done);
+    while (member->done < member->size) {
+        struct kv_block step;
+        KV_TRY(kv_untar_read_step(member, bytes, &step));
+        kv_cpu_kernels()->add_to_checksum(&state, step.bytes, step.count);
     }
     XXH128_canonical_t sum;
     XXH128_canonicalFromHash(&sum, XXH3_128bits_digest(&state));

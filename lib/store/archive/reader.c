@@ -261,6 +261,7 @@ kv_status kv_archive_next_part(struct kv_archive_reader *reader, char *buffer, s
     if (!kv_range_length(part->tokens))
         return KV_OK;
     KV_TRY(next_member(reader, PART, &member));
+    member.is_streaming = reader->streams_parts;
     KV_TRY_IN(read_part(reader, &member, buffer, part), "%s", reader->member);
     kv_part_walk_pass(&reader->walk, part);
     return KV_OK;

@@ -16,6 +16,8 @@ struct kv_archive_reader {
     struct kv_chain chain;
     char member[KV_LABEL_BYTES]; /* the latest, for messages */
 
+    bool streams_parts; /* the caller may set this at any time, to have them written past the caches */
+
     kv_layout *model;
     bool holds_pool;
     uint64_t sequences;
