@@ -75,3 +75,15 @@ uint64_t kv_available_memory(void)
         *last = '\0';
     }
 }
+
+void kv_leave_core(uint64_t core)
+{
+    cpu_set_t allowed;
+    if (core >= CPU_SETSIZE || sched_getcpu() != (int)core ||
+        sched_getaffinity(0, sizeof allowed, &allowed) != 0)
+        return;
+    cpu_set_t others = allowed;
+    CPU_CLR(core, &others);
+    if (CPU_COUNT(&others) && sched_setaffinity(0, sizeof others, &others) == 0)
+        sched_setaffinity(0, sizeof allowed, &allowed);
+}

@@ -3,6 +3,7 @@
 #include "base/files.h"
 #include "transfer/node.h"
 
+#include <sched.h>
 #include <stdlib.h>
 
 struct kv_slab_user {
@@ -98,6 +99,7 @@ kv_status kv_slabs_ask(struct kv_slabs *slabs, uint32_t rank, enum kv_op op, uin
     for (kv_role role = 0; role < KV_ROLES; role++)
         part.offsets[role] += turn % KV_SLABS * slabs->bytes;
     kv_put_part(&user->link->message, &part);
+    kv_put(&user->link->message, (uint64_t)sched_getcpu());
     user->is_busy[turn % KV_SLABS] = true;
     return from_rank(slabs, rank,
                      kv_channel_ask(&user->link->channel, op, &user->link->message, next_deadline(slabs)));

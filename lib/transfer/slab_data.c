@@ -1,5 +1,6 @@
 /* Copies parts between a rank's pages and the slabs of a client on the same host, in one step. */
 #include "base/files.h"
+#include "base/machine.h"
 #include "device/batch.h"
 #include "plan/planner.h"
 #include "transfer/node.h"
@@ -21,10 +22,13 @@ kv_status kv_handle_map_slabs(struct kv_session *session)
     return status == KV_DEVICE_LOST ? status : KV_UNSUPPORTED;
 }
 
+/* Linux wakes this thread on its client's core, expecting that to wait. But the client goes on with its file,
+ * and in a virtual machine the two would share that core while others sleep. */
 static kv_status get_slab(struct kv_session *session, struct kv_slab *slab, struct kv_share *share)
 {
     const kv_layout *model = &session->node->pool->layout;
     struct kv_part part = kv_get_part(&session->request, model, session->slabs.bytes);
+    kv_leave_core(kv_get(&session->request));
     KV_TRY(kv_message_check(&session->request));
     kv_part_slab(&part, model, session->slabs.at, slab);
     *share = kv_share_whole(model, part.dtype);

@@ -34,8 +34,8 @@ enum kv_op {
 
     /* From a client on the rank's host, whose slabs it keeps mapped for as long as the connection lasts. */
     KV_OP_MAP_SLABS, /* bytes; and their file descriptor */
-    KV_OP_FILL_SLAB, /* offer, part */
-    KV_OP_TAKE_SLAB, /* id, origin, part */
+    KV_OP_FILL_SLAB, /* offer, part, the client's core */
+    KV_OP_TAKE_SLAB, /* id, origin, part, the client's core */
 
     /* From the rank that leads a convoy. A leg is a peer's place, its share, and the reused tokens. */
     KV_OP_NCCL_PREPARE,
