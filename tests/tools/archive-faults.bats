@@ -163,6 +163,19 @@ long_sequence() {
     eventually still_has a long
 }
 
+# The first part is read in place, and the second is written past the caches.
+@test "a flipped bit is found deep in a large part, whichever way that is read" {
+    long_sequence
+    kv-send a long -o long.tar
+    for part in layer-0000 layer-0001; do
+        cp long.tar bad.tar
+        flip bad.tar $(($(offset_of bad.tar $part) + 1500000))
+        refused 1 "$part.000000.safetensors: it is damaged" kv-recv a -i bad.tar --as t
+    done
+    kv-recv a -i long.tar --as t
+    kv-inspect --diff a/long a/t
+}
+
 @test "a reader that refuses, goes or stalls costs no sequence" {
     long_sequence
     kv-ctl a fill short --tokens 1
