@@ -40,9 +40,10 @@ SPECIALIZED void transpose(kv_dtype dtype, const struct kv_lora_group *group, bo
         for (size_t rank = 0, ranks = panel->ranks; rank < ranks; rank += step) {
             UNROLLED for (size_t line = 0; line < LANES * COLUMN_BYTES / KV_CACHE_LINE;
                           line++, ahead += KV_CACHE_LINE) prefetch((const char *)ahead);
-            vector weights[2 * QUAD];
-            load_weights(dtype, rows + rank * width, stride << evens_first, weights);
-            UNROLLED for (size_t j = 0; j < step; j++) panel->weights[rank + j][i] = weights[j];
+            words columns[QUAD];
+            load_columns(rows + rank * width, stride << evens_first, columns);
+            UNROLLED for (size_t j = 0; j < step; j++) panel->weights[rank + j][i] =
+                weights_in(dtype, columns, j);
         }
     }
 }

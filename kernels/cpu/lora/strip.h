@@ -34,15 +34,18 @@ SPECIALIZED void prefetch_streams(const char *first, size_t gap)
         UNROLLED for (size_t i = 0; i < STREAMS; i++) prefetch_near(first, i * gap + line);
 }
 
+/* A sum must wait for the product before it, so the strip's two halves take turns. */
 SPECIALIZED void multiply_column(size_t height, kv_dtype dtype, const char *b, size_t stride,
-                                 const float *shrunk, vector *sums)
+                                 size_t next_half, const float *shrunk, vector *sums)
 {
-    vector weights[2 * QUAD];
-    size_t ranks = COLUMN_BYTES / kv_dtype_bytes(dtype);
-    load_weights(dtype, b, stride, weights);
-    UNROLLED for (size_t j = 0; j < ranks; j++, shrunk += EXPAND_HEIGHT)
+    words columns[2][QUAD];
+    size_t ranks_of_word = sizeof(uint32_t) / kv_dtype_bytes(dtype);
+    load_columns(b, stride, columns[0]);
+    load_columns(b + next_half, stride, columns[1]);
+    UNROLLED for (size_t j = 0; j < QUAD * ranks_of_word; j++, shrunk += EXPAND_HEIGHT)
     {
-        UNROLLED for (size_t i = 0; i < height; i++) sums[2 * i] += weights[j] * splat(shrunk[i]);
+        vector weights[] = {weights_in(dtype, columns[0], j), weights_in(dtype, columns[1], j)};
+        UNROLLED for (size_t i = 0; i < 2 * height; i++) sums[i] += weights[i % 2] * splat(shrunk[i / 2]);
     }
 }
 
@@ -59,8 +62,7 @@ SPECIALIZED void multiply_strip(size_t height, kv_dtype dtype, const struct stri
     const float *shrunk = strips->shrunk;
     for (const char *end = b + stride; b != end; b += COLUMN_BYTES, ahead += STREAM_STEP) {
         prefetch_streams(ahead, strips->stream_length * stride);
-        multiply_column(height, dtype, b, next_lane, shrunk, sums);
-        multiply_column(height, dtype, b + next_half, next_lane, shrunk, sums + 1);
+        multiply_column(height, dtype, b, next_lane, next_half, shrunk, sums);
         shrunk += COLUMN_BYTES / width * EXPAND_HEIGHT;
     }
 }

@@ -23,21 +23,13 @@ SPECIALIZED void store_f16(vector values, char *to);
 /* The reverse of split_bf16, to nearest even. A NaN must be quiet, as the result of any sum is. */
 SPECIALIZED words join_bf16(struct pair values);
 
-/* Lane i of weights[j] is value j of row i, for as many values as COLUMN_BYTES hold. */
-SPECIALIZED void load_weights(kv_dtype dtype, const char *rows, size_t stride, vector weights[2 * QUAD])
+/* Lane i is that value of row i. */
+SPECIALIZED vector weights_in(kv_dtype dtype, const words columns[QUAD], size_t value)
 {
-    words columns[QUAD];
-    load_columns(rows, stride, columns);
-    UNROLLED for (size_t j = 0; j < QUAD; j++)
-    {
-        if (dtype == KV_F32) {
-            weights[j] = (vector)columns[j];
-        } else {
-            struct pair both = dtype == KV_BF16 ? split_bf16(columns[j]) : split_f16(columns[j]);
-            weights[2 * j] = both.half[0];
-            weights[2 * j + 1] = both.half[1];
-        }
-    }
+    if (dtype == KV_F32)
+        return (vector)columns[value];
+    words both = columns[value / 2];
+    return (dtype == KV_BF16 ? split_bf16(both) : split_f16(both)).half[value % 2];
 }
 
 /* The sums are in the order of load_pair. */
