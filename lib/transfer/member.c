@@ -83,10 +83,15 @@ static kv_status extend(struct kv_session *session)
     return kv_message_check(&session->request);
 }
 
+/* Whoever hears that a move or a cancellation is done may count on the pages. */
 static kv_status unpin(struct kv_session *session)
 {
-    for (size_t count = kv_get_count(&session->request); count > 0; count--)
-        kv_offers_drop(&session->node->offers, kv_get_nonce(&session->request));
+    int64_t patient_until = kv_deadline_within(session->deadline, KV_GRACE).at;
+    for (size_t count = kv_get_count(&session->request); count > 0; count--) {
+        struct kv_nonce offer = kv_get_nonce(&session->request);
+        kv_offers_drop(&session->node->offers, offer);
+        kv_offers_await_readings(&session->node->offers, offer, patient_until);
+    }
     return kv_message_check(&session->request);
 }
 

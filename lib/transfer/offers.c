@@ -18,15 +18,20 @@ kv_status kv_offers_init(struct kv_offers *offers, kv_pool *pool, struct kv_tall
     *offers = (struct kv_offers){pool, tally, .lock = PTHREAD_MUTEX_INITIALIZER, .timer_at = KV_NEVER};
     kv_watches_init(&offers->watches);
     kv_list_init(&offers->by_expiry);
+    kv_list_init(&offers->interrupted);
+    kv_cond_init(&offers->reading_ended);
     offers->timer_fd = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK);
     return offers->timer_fd >= 0 ? KV_OK : kv_fail_errno("timerfd_create");
 }
 
-static void interrupt_readings(struct kv_offer *offer)
+static void interrupt_readings(struct kv_offers *offers, struct kv_offer *offer)
 {
     KV_EACH (node, &offer->readings) {
-        kv_signal_event(KV_CONTAINER(node, struct kv_reading, in_offer)->ended_fd);
+        struct kv_reading *reading = KV_CONTAINER(node, struct kv_reading, in_list);
+        reading->is_interrupted = true;
+        kv_signal_event(reading->ended_fd);
         kv_list_remove(node);
+        kv_list_append(&offers->interrupted, node);
     }
 }
 
@@ -35,7 +40,7 @@ static void drop_locked(struct kv_offers *offers, struct kv_offer *offer, struct
     tdelete(offer, &offers->by_id, compare_ids);
     kv_list_remove(&offer->by_expiry);
     kv_list_append(dropped, &offer->by_expiry);
-    interrupt_readings(offer);
+    interrupt_readings(offers, offer);
     if (offer->phase != KV_PINNING)
         kv_offer_report(offers, offer);
     kv_copy_text(offer->sequence_id, sizeof offer->sequence_id, offer->snapshot->id);
@@ -62,7 +67,7 @@ void kv_offers_close(struct kv_offers *offers)
     pthread_mutex_lock(&offers->lock);
     offers->closed = true;
     KV_EACH (node, &offers->by_expiry)
-        interrupt_readings(kv_offer_at(node));
+        interrupt_readings(offers, kv_offer_at(node));
     pthread_mutex_unlock(&offers->lock);
 }
 
@@ -73,6 +78,7 @@ void kv_offers_destroy(struct kv_offers *offers)
         drop_locked(offers, kv_offer_at(node), &dropped);
     free_dropped(offers, &dropped);
     kv_close(&offers->timer_fd);
+    pthread_cond_destroy(&offers->reading_ended);
     pthread_mutex_destroy(&offers->lock);
 }
 
@@ -188,7 +194,8 @@ void kv_offers_drop(struct kv_offers *offers, struct kv_nonce offer)
 kv_status kv_reading_begin(struct kv_offers *offers, struct kv_nonce offer, struct kv_reading *reading,
                            struct kv_deadline *deadline)
 {
-    deadline->stop_fd = reading->ended_fd = eventfd(0, EFD_CLOEXEC);
+    *reading = (struct kv_reading){.offer = offer, .ended_fd = eventfd(0, EFD_CLOEXEC)};
+    deadline->stop_fd = reading->ended_fd;
     if (reading->ended_fd < 0)
         return kv_fail_errno("eventfd");
     struct kv_offer *found;
@@ -197,19 +204,36 @@ kv_status kv_reading_begin(struct kv_offers *offers, struct kv_nonce offer, stru
         kv_close(&reading->ended_fd);
     } else {
         kv_sequence_retain(offers->pool, reading->snapshot = found->snapshot);
-        kv_list_append(&found->readings, &reading->in_offer);
+        kv_list_append(&found->readings, &reading->in_list);
     }
     return kv_offers_unlock(offers, status);
 }
 
 kv_status kv_reading_end(struct kv_offers *offers, struct kv_reading *reading, kv_status status)
 {
+    kv_sequence_release(offers->pool, reading->snapshot);
     pthread_mutex_lock(&offers->lock);
-    if (status == KV_PEER_LOST && kv_list_is_empty(&reading->in_offer))
+    if (status == KV_PEER_LOST && reading->is_interrupted)
         status = refuse(offers);
-    kv_list_remove(&reading->in_offer);
+    kv_list_remove(&reading->in_list);
+    pthread_cond_broadcast(&offers->reading_ended);
     pthread_mutex_unlock(&offers->lock);
     kv_close(&reading->ended_fd);
-    kv_sequence_release(offers->pool, reading->snapshot);
     return status;
+}
+
+static bool is_still_read(struct kv_offers *offers, struct kv_nonce offer)
+{
+    KV_EACH (node, &offers->interrupted)
+        if (kv_nonce_equal(KV_CONTAINER(node, struct kv_reading, in_list)->offer, offer))
+            return true;
+    return false;
+}
+
+void kv_offers_await_readings(struct kv_offers *offers, struct kv_nonce offer, int64_t at)
+{
+    pthread_mutex_lock(&offers->lock);
+    while (is_still_read(offers, offer) && kv_cond_wait_until(&offers->reading_ended, &offers->lock, at))
+        continue;
+    pthread_mutex_unlock(&offers->lock);
 }

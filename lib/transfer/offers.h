@@ -19,6 +19,8 @@ struct kv_offers {
     struct kv_list by_expiry;
     int64_t timer_at;
     bool closed;
+    struct kv_list interrupted; /* readings that have yet to notice the end of their offer */
+    pthread_cond_t reading_ended;
 };
 
 /* `offers` is to be destroyed even after a failure. */
@@ -43,8 +45,10 @@ void kv_offers_drop(struct kv_offers *offers, struct kv_nonce offer);
 /* A request that is reading an offer's pages. It keeps them, but must give up once the offer ends. */
 struct kv_reading {
     struct kv_sequence *snapshot;
+    struct kv_nonce offer;
     int ended_fd;
-    struct kv_list in_offer;
+    bool is_interrupted;
+    struct kv_list in_list; /* of the offer's readings, or else of the interrupted ones */
 };
 
 /* Makes the offer's end, or the pool's, the end of `deadline` too. */
@@ -53,6 +57,10 @@ kv_status kv_reading_begin(struct kv_offers *offers, struct kv_nonce offer, stru
 
 /* Passes `status` through, unless the offer's end explains a failure. */
 kv_status kv_reading_end(struct kv_offers *offers, struct kv_reading *reading, kv_status status);
+
+/* A reading's thread may not have run since it sent its last byte. This waits until no reading of an offer
+ * that has ended holds its pages, or until `at`. */
+void kv_offers_await_readings(struct kv_offers *offers, struct kv_nonce offer, int64_t at);
 
 /* The rest, in offer_claims.c, is for rank 0. */
 

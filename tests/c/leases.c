@@ -4,10 +4,12 @@
 #include "layout/descriptor.h"
 #include "pool/pool.h"
 #include "service/client.h"
+#include "service/server.h"
 #include "transfer/claim.h"
 #include "transfer/ticket.h"
 #include "transport/stream.h"
 
+#include <poll.h>
 #include <signal.h>
 #include <sys/socket.h>
 #include <unistd.h>
@@ -127,6 +129,40 @@ static void a_move_spares_a_later_sequence_of_the_same_id(void **state)
     assert_ok(kv_client_receive(target.client, ticket, NULL, NULL));
     naive_check(&target.pool, id, true);
     assert_ok(kv_client_remove(source.client, &id, 1));
+}
+
+struct laggard {
+    struct kv_offers *offers;
+    struct kv_reading reading;
+    pthread_t thread;
+};
+
+/* As a sender's thread that gets no processor for a while after its last byte. */
+static void *end_reading_late(void *context)
+{
+    struct laggard *laggard = context;
+    poll(&(struct pollfd){laggard->reading.ended_fd, POLLIN, 0}, 1, 10000);
+    usleep(20000);
+    kv_reading_end(laggard->offers, &laggard->reading, KV_OK);
+    return NULL;
+}
+
+static void a_move_returns_with_its_source_pages_free(void **state)
+{
+    (void)state;
+    kv_offer_options options = {sizeof options, .flags = KV_MOVE};
+    struct laggard laggard = {.offers = &source.servers[1]->node.offers};
+    struct kv_ticket parsed;
+    assert_ok(kv_client_offer(source.client, id, &options, &ticket));
+    assert_ok(kv_ticket_from_json(ticket->root, &parsed));
+    assert_ok(kv_reading_begin(laggard.offers, parsed.offer, &laggard.reading, &KV_NO_DEADLINE));
+    assert_int_equal(pthread_create(&laggard.thread, NULL, end_reading_late, &laggard), 0);
+
+    kv_status status = kv_client_receive(target.client, ticket, NULL, NULL);
+    uint64_t used = pages_used_in(&source);
+    pthread_join(laggard.thread, NULL);
+    assert_ok(status);
+    assert_int_equal(used, 0);
 }
 
 static void a_rank_without_room_undoes_the_others(void **state)
@@ -311,6 +347,7 @@ int main(void)
         WITH_POOLS(a_ticket_outlives_a_receiver_that_dies),
         WITH_POOLS(a_move_keeps_its_source_until_the_receiver_has_committed),
         WITH_POOLS(a_move_spares_a_later_sequence_of_the_same_id),
+        WITH_POOLS(a_move_returns_with_its_source_pages_free),
         WITH_POOLS(a_rank_without_room_undoes_the_others),
         WITH_POOLS(an_offer_that_one_rank_cannot_make_pins_nothing),
         WITH_POOLS(an_engine_sequence_is_offered_only_when_whole),
