@@ -43,7 +43,7 @@ static uint32_t by_popularity(const struct churn *churn)
 
 static uint32_t among_few(const struct churn *churn)
 {
-    return (uint32_t)(churn->requests % BATCH % churn->adapters);
+    return (uint32_t)(churn->requests % BATCH * (churn->adapters < BATCH ? churn->adapters : BATCH) / BATCH);
 }
 
 /* As a server would, it brings the weights only when the cache lacks them. */
@@ -122,7 +122,8 @@ static json_t *with_tallies(json_t *line, struct tally half, struct tally end, d
 {
     kv_tier_info host = end.tiers.host;
     kv_tier_info device = end.tiers.device;
-    json_object_set_new(line, "evictions", json_integer((json_int_t)(host.evictions + device.evictions)));
+    json_object_set_new(line, "evictions",
+                        json_integer((json_int_t)host.evictions + (json_int_t)device.evictions));
     json_object_set_new(line, "leaked", json_integer(busy_pages(host) + busy_pages(device)));
     with_figure(line, "host_hit_rate", 1 - (double)(host.loads - half.tiers.host.loads) / requests);
     with_figure(line, "device_hit_rate", 1 - (double)(device.loads - half.tiers.device.loads) / requests);

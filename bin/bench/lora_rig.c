@@ -257,6 +257,6 @@ void rig_populate(struct rig *rig, uint32_t adapters, uint32_t requests, uint64_
     rig_open_cache(rig, adapters * adapter_pages(rig, 0), 0, rows);
     for (uint32_t adapter = 0; adapter < adapters; adapter++)
         rig_load(rig, adapter);
-    for (uint32_t request = 0; request < requests; request++)
+    for (uint32_t request = 0; adapters && request < requests; request++)
         exit_on_failure(kv_lora_add_request(rig->cache, request, task_of(request % adapters).text, NULL));
 }

@@ -16,8 +16,8 @@
     "'num_heads': 4, " \
     "'d_ff': 24, 'feed_forward_proj': 'gated-gelu'"
 #define QWEN_MOE \
-    TYPE("qwen2_moe") ", 'num_experts': 3, 'moe_intermediate_size': 12, 'shared_expert_intermediate_size': " \
-                      "20"
+    TYPE("qwen2_moe") \
+    ", 'num_experts': 3, 'moe_intermediate_size': 12, 'shared_expert_intermediate_size': 20"
 
 static const struct {
     const char *model;

@@ -1,8 +1,8 @@
 /* A device's `adapt` against float64. On the host, every instruction set that the processor has takes each
  * case, with one thread and with several, which must give the same bits. */
+#include "cpu/attention/kernels.h"
 #include "apply/jobs.h"
 #include "attention/model.h"
-#include "cpu/attention/kernels.h"
 #include "pool/pool.h"
 
 #define INSTRUCTION_SETS 3

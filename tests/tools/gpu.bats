@@ -116,9 +116,9 @@ nccl_pools() {
     require_stand_in
     safetensors s.safetensors 'layers.0.key BF16 1 9 64' 'layers.0.value BF16 1 9 64'
     FAKE_GPU_FAIL=cuLaunchKernel:1:2 serve a --layers 1 --kv-heads 1 --head-dim 64
-    FAKE_GPU_FAIL=cuMemcpyDtoHAsync:3:719 serve b --layers 1 --kv-heads 1 --head-dim 64
+    FAKE_GPU_FAIL=cuMemcpyDtoHAsync:1:719 serve b --layers 1 --kv-heads 1 --head-dim 64
     refused 1 CUDA_ERROR_OUT_OF_MEMORY kv-recv a -i s.safetensors
-    kv-recv b -i s.safetensors
+    kv-ctl b fill s --tokens 9
     refused 75 "GPU 0 is lost" kv-send b s -o out.safetensors
     [[ ! -e out.safetensors ]]
 }
