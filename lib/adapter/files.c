@@ -267,10 +267,8 @@ kv_status kv_files_find(struct kv_search *search, const char *path)
     for (int role = 0; role < KV_FILE_ROLES; role++)
         search->files.of[role].fd = -1;
     search->files.folder = -1;
-    int fd = strcmp(path, "-") == 0 ? fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 0)
-                                    : open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-    if (fd < 0)
-        return kv_fail_errno("cannot open");
+    int fd;
+    KV_TRY(kv_open_input(path, &fd));
     struct stat about;
     if (fstat(fd, &about) == 0 && S_ISDIR(about.st_mode)) {
         search->files.folder = fd;

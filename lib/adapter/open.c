@@ -4,13 +4,6 @@
 #include "base/files.h"
 #include "base/options.h"
 
-#include <string.h>
-
-static const char *name_of(const char *path)
-{
-    return strcmp(path, "-") == 0 ? "standard input" : path;
-}
-
 static kv_status survey_files(struct kv_search *search, const char *path)
 {
     KV_TRY(kv_files_find(search, path));
@@ -37,12 +30,12 @@ kv_status kv_adapter_survey(const kv_lora_model *model, const char *path, const 
         .deadline = kv_deadline_in(timeout, -1),
     };
     KV_TRY(kv_adapter_start(model, &chosen, &search.adapter));
-    kv_copy_text(search.adapter->path, sizeof search.adapter->path, name_of(path));
+    kv_copy_text(search.adapter->path, sizeof search.adapter->path, kv_input_name(path));
     kv_status status = survey_files(&search, path);
     kv_files_close(&search.files);
     if (status) {
         kv_adapter_free(search.adapter);
-        return kv_context(status, "%.300s", name_of(path));
+        return kv_context(status, "%.300s", kv_input_name(path));
     }
     *adapter = search.adapter;
     return KV_OK;

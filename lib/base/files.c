@@ -51,6 +51,11 @@ kv_status kv_open_input(const char *path, int *fd)
     return *fd < 0 ? kv_fail_errno("cannot open") : KV_OK;
 }
 
+const char *kv_input_name(const char *path)
+{
+    return strcmp(path, "-") == 0 ? "standard input" : path;
+}
+
 void kv_widen_pipe(int fd)
 {
     int bytes = fcntl(fd, F_GETPIPE_SZ);

@@ -19,6 +19,9 @@ kv_status kv_write_at(int fd, const void *bytes, size_t count, uint64_t offset);
 /* Opens a path, or "-", for reading. Does not wait for a FIFO's writer. */
 kv_status kv_open_input(const char *path, int *fd);
 
+/* What a message calls such a path. */
+const char *kv_input_name(const char *path);
+
 /* Fewer, larger steps through a pipe, if the system allows. */
 void kv_widen_pipe(int fd);
 

@@ -75,3 +75,11 @@ kv_status kv_batch_download(struct kv_batch *batch, void *to, uintptr_t from, ui
     KV_TRY(submit(batch));
     return batch->device->ops->download(batch, to, from, bytes);
 }
+
+kv_status kv_copy_route(struct kv_device *device, const struct kv_route *route, const struct kv_view *source,
+                        const struct kv_view *target, unsigned manner, struct kv_deadline deadline)
+{
+    struct kv_batch batch;
+    kv_status status = kv_batch_open(&batch, device, manner, deadline);
+    return kv_batch_close(&batch, status ? status : kv_plan_direct(route, source, target, &batch.sink));
+}

@@ -8,6 +8,7 @@
 #define KV_DEVICE_BATCH_H
 
 #include "device/device.h"
+#include "plan/planner.h"
 
 #define KV_BATCH_BOXES 256
 #define KV_SCRATCH_BYTES (4 * KV_MIB + 64)
@@ -56,5 +57,9 @@ kv_status kv_batch_read_word(struct kv_batch *batch, uintptr_t at, uint64_t *wor
 /* Only for a GPU. The host's side must stay as it is until a flush, and should be pinned. */
 kv_status kv_batch_upload(struct kv_batch *batch, uintptr_t to, const void *from, uint64_t bytes);
 kv_status kv_batch_download(struct kv_batch *batch, void *to, uintptr_t from, uint64_t bytes);
+
+/* Takes the route's values from one view to the other in a batch of their own. The device reaches both. */
+kv_status kv_copy_route(struct kv_device *device, const struct kv_route *route, const struct kv_view *source,
+                        const struct kv_view *target, unsigned manner, struct kv_deadline deadline);
 
 #endif

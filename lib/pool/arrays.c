@@ -66,12 +66,7 @@ kv_status kv_arrays_copy(kv_pool *pool, const struct kv_sequence *sequence, cons
     (into_pages ? &route.from : &route.to)->dtype = arrays->view.share.dtype;
     kv_sequence_view(pool, sequence, &pages);
     KV_TRY(kv_stream_await(pool, stream));
-
-    struct kv_batch batch;
-    kv_status status =
-        kv_batch_open(&batch, &pool->device, KV_PARALLEL, kv_deadline_in(KV_ENGINE_PATIENCE, -1));
-    if (!status)
-        status = kv_plan_direct(&route, into_pages ? &arrays->view : &pages,
-                                into_pages ? &pages : &arrays->view, &batch.sink);
-    return kv_batch_close(&batch, status);
+    return kv_copy_route(&pool->device, &route, into_pages ? &arrays->view : &pages,
+                         into_pages ? &pages : &arrays->view, KV_PARALLEL,
+                         kv_deadline_in(KV_ENGINE_PATIENCE, -1));
 }

@@ -36,16 +36,11 @@ kv_status kv_drawing_begin(struct kv_drawing *drawing, const char *id, uint32_t 
                            &drawing->claim);
 }
 
-static struct kv_deadline next_deadline(const struct kv_drawing *drawing)
-{
-    return kv_deadline_within(drawing->slabs.deadline, KV_DEFAULT_TIMEOUT);
-}
-
 static kv_status fetch_by_stream(struct kv_drawing *drawing, struct kv_source *source,
                                  const struct kv_route *route, const struct kv_view *target)
 {
     struct kv_fetch fetch = {&drawing->slabs.client->peers, drawing->claim.supply, *route, target,
-                             .deadline = next_deadline(drawing)};
+                             .deadline = kv_slabs_next_deadline(&drawing->slabs)};
     fetch.supply.sources = source;
     fetch.supply.count = 1;
     if (fetch.supply.tcp || !may_map_ranks(drawing))
@@ -94,7 +89,7 @@ kv_status kv_drawing_next(struct kv_drawing *drawing, struct kv_part *part, char
     *part = drawing->parts[drawing->given % KV_SLABS];
     *buffer = kv_slab_of_turn(&drawing->slabs, drawing->given);
     if (drawing->given == drawing->asked)
-        return kv_claim_confirm(&drawing->claim, next_deadline(drawing));
+        return kv_claim_confirm(&drawing->claim, kv_slabs_next_deadline(&drawing->slabs));
     drawing->bytes += kv_part_bytes(part, drawing->walk.model);
     return kv_slabs_await(&drawing->slabs, drawing->given++);
 }

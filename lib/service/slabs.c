@@ -60,11 +60,6 @@ kv_status kv_slabs_close(struct kv_slabs *slabs, kv_status status)
     return kv_failure_raise(&failure);
 }
 
-static struct kv_deadline next_deadline(const struct kv_slabs *slabs)
-{
-    return kv_deadline_within(slabs->deadline, KV_DEFAULT_TIMEOUT);
-}
-
 static kv_status share_with(struct kv_slabs *slabs, uint32_t rank)
 {
     struct kv_slab_user *user = &slabs->users[rank];
@@ -72,8 +67,8 @@ static kv_status share_with(struct kv_slabs *slabs, uint32_t rank)
     struct kv_link *link = user->link;
     kv_put(kv_link_request(link), slabs->memory.bytes);
     KV_TRY(kv_channel_ask_passing(&link->channel, KV_OP_MAP_SLABS, &link->message, slabs->fd,
-                                  next_deadline(slabs)));
-    kv_status status = kv_channel_await(&link->channel, &link->message, next_deadline(slabs));
+                                  kv_slabs_next_deadline(slabs)));
+    kv_status status = kv_channel_await(&link->channel, &link->message, kv_slabs_next_deadline(slabs));
     user->is_out_of_reach = status == KV_UNSUPPORTED;
     return user->is_out_of_reach ? KV_OK : status;
 }
@@ -101,8 +96,9 @@ kv_status kv_slabs_ask(struct kv_slabs *slabs, uint32_t rank, enum kv_op op, uin
     kv_put_part(&user->link->message, &part);
     kv_put(&user->link->message, (uint64_t)sched_getcpu());
     user->is_busy[turn % KV_SLABS] = true;
-    return from_rank(slabs, rank,
-                     kv_channel_ask(&user->link->channel, op, &user->link->message, next_deadline(slabs)));
+    return from_rank(
+        slabs, rank,
+        kv_channel_ask(&user->link->channel, op, &user->link->message, kv_slabs_next_deadline(slabs)));
 }
 
 kv_status kv_slabs_await(struct kv_slabs *slabs, uint64_t turn)
@@ -112,8 +108,9 @@ kv_status kv_slabs_await(struct kv_slabs *slabs, uint64_t turn)
         if (!user->is_busy[turn % KV_SLABS])
             continue;
         user->is_busy[turn % KV_SLABS] = false;
-        KV_TRY(from_rank(slabs, rank,
-                         kv_channel_await(&user->link->channel, &user->link->message, next_deadline(slabs))));
+        KV_TRY(from_rank(
+            slabs, rank,
+            kv_channel_await(&user->link->channel, &user->link->message, kv_slabs_next_deadline(slabs))));
     }
     return KV_OK;
 }

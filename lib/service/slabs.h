@@ -35,6 +35,12 @@ static inline char *kv_slab_of_turn(const struct kv_slabs *slabs, uint64_t turn)
     return slabs->at + turn % KV_SLABS * slabs->bytes;
 }
 
+/* For one request to a rank. */
+static inline struct kv_deadline kv_slabs_next_deadline(const struct kv_slabs *slabs)
+{
+    return kv_deadline_within(slabs->deadline, KV_DEFAULT_TIMEOUT);
+}
+
 /* An empty request to write into; or NULL if the rank cannot reach the slabs, and needs a stream. */
 kv_status kv_slabs_reach(struct kv_slabs *slabs, uint32_t rank, struct kv_message **request);
 

@@ -56,7 +56,7 @@ static kv_status stream_over(struct kv_stocking *stocking, struct kv_link *link,
                              const struct kv_view *view)
 {
     kv_client *client = stocking->slabs.client;
-    struct kv_deadline deadline = kv_deadline_within(stocking->slabs.deadline, KV_DEFAULT_TIMEOUT);
+    struct kv_deadline deadline = kv_slabs_next_deadline(&stocking->slabs);
     struct kv_message *request = kv_link_request(link);
     name_sequence(stocking, request);
     kv_put_share(request, &route->from);

@@ -59,7 +59,7 @@ kv_status kv_input_open(const char *path, struct kv_deadline deadline, struct kv
     if (!made)
         return kv_fail_memory();
     made->fd = -1;
-    made->title = strcmp(path, "-") == 0 ? "standard input" : path;
+    made->title = kv_input_name(path);
     IN_FILE(made, open_either(made, path, deadline));
     return KV_OK;
 }

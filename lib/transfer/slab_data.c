@@ -2,7 +2,6 @@
 #include "base/files.h"
 #include "base/machine.h"
 #include "device/batch.h"
-#include "plan/planner.h"
 #include "transfer/node.h"
 
 kv_status kv_handle_map_slabs(struct kv_session *session)
@@ -35,14 +34,6 @@ static kv_status get_slab(struct kv_session *session, struct kv_slab *slab, stru
     return KV_OK;
 }
 
-static kv_status copy(kv_pool *pool, const struct kv_route *route, const struct kv_view *source,
-                      const struct kv_view *target, unsigned manner, struct kv_deadline deadline)
-{
-    struct kv_batch batch;
-    kv_status status = kv_batch_open(&batch, &pool->device, manner, deadline);
-    return kv_batch_close(&batch, status ? status : kv_plan_direct(route, source, target, &batch.sink));
-}
-
 static kv_status fill_slab(struct kv_session *session, const struct kv_sequence *snapshot,
                            struct kv_deadline deadline)
 {
@@ -53,7 +44,7 @@ static kv_status fill_slab(struct kv_session *session, const struct kv_sequence 
     KV_TRY(get_slab(session, &slab, &route.to));
     route.scope = slab.scope;
     kv_sequence_view(pool, snapshot, &view);
-    return copy(pool, &route, &view, &slab.view, 0, deadline);
+    return kv_copy_route(&pool->device, &route, &view, &slab.view, 0, deadline);
 }
 
 kv_status kv_handle_fill_slab(struct kv_session *session)
@@ -75,7 +66,7 @@ static kv_status take_slab(struct kv_session *session, struct kv_sequence *seque
     KV_TRY(get_slab(session, &slab, &route.from));
     route.scope = own.scope = slab.scope;
     kv_sequence_view(pool, sequence, &view);
-    KV_TRY(copy(pool, &route, &slab.view, &view, KV_STREAMING, session->deadline));
+    KV_TRY(kv_copy_route(&pool->device, &route, &slab.view, &view, KV_STREAMING, session->deadline));
     sequence->bytes_written += kv_route_bytes(&own);
     return KV_OK;
 }

@@ -198,11 +198,8 @@ static kv_status copy_from(const struct kv_pull *pull, const struct mapping *map
     KV_TRY(check_source(pull, mapping));
     struct kv_view source = {.share = mapping->share, .planes = mapping->planes};
     kv_tables_attach(pull->route.model, pull->route.extent, pull->source->pages, &source);
-
-    struct kv_batch batch;
-    kv_status status = kv_batch_open(&batch, pull->peers->device, pull->manner | KV_PARALLEL, pull->deadline);
-    return kv_batch_close(&batch,
-                          status ? status : kv_plan_direct(&pull->route, &source, pull->target, &batch.sink));
+    return kv_copy_route(pull->peers->device, &pull->route, &source, pull->target, pull->manner | KV_PARALLEL,
+                         pull->deadline);
 }
 
 static const char *lane_name(const struct kv_device *device, const struct mapping *mapping)
