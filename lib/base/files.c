@@ -68,8 +68,9 @@ kv_status kv_draft_open(struct kv_draft *draft, const char *path, unsigned mode)
     *draft = (struct kv_draft){.fd = -1};
     struct stat about;
     bool replaces = realpath(path, draft->path) && stat(draft->path, &about) == 0;
-    /* A link to a pipe, as /dev/stdout may be, has no real path, and would itself be replaced. */
-    if (replaces ? !S_ISREG(about.st_mode) : lstat(path, &about) == 0)
+    /* A link to a pipe, as /dev/stdout may be, has no real path, and would itself be replaced. A
+     * regular file may have appeared only now, as a key does when several ranks start. */
+    if ((replaces || lstat(path, &about) == 0) && !S_ISREG(about.st_mode))
         return kv_fail(KV_INVALID, "it exists and is not a regular file");
     if (replaces)
         mode = about.st_mode & 0777;
