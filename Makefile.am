@@ -67,10 +67,12 @@ include tests/adapter/Makefile.inc
 include tests/lora/Makefile.inc
 include tests/apply/Makefile.inc
 include tests/archive/Makefile.inc
+include tests/attach/Makefile.inc
 include tests/prefix/Makefile.inc
 include tests/reuse/Makefile.inc
 include tests/tier/Makefile.inc
 include lib/adapter/Makefile.inc
+include lib/attach/Makefile.inc
 include lib/attention/Makefile.inc
 include lib/lora/Makefile.inc
 include lib/prefix/Makefile.inc

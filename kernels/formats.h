@@ -119,6 +119,18 @@ KV_SCALAR int8_t kv_encode_int8(float value)
     return (int8_t)(isnan(value) ? 0 : nearbyintf(fmaxf(-127, fminf(127, value))));
 }
 
+/* The largest finite code of an 8-bit type. */
+KV_SCALAR float kv_largest_code(kv_dtype dtype)
+{
+    return dtype == KV_INT8 ? 127.0F : dtype == KV_FP8_E4M3 ? 448.0F : 57344.0F;
+}
+
+/* A NaN stays one. */
+KV_SCALAR float kv_saturate(float value, float limit)
+{
+    return value > limit ? limit : value < -limit ? -limit : value;
+}
+
 /* The scale for a row whose largest finite magnitude is `peak`. int8 spans the row exactly. fp8 keeps the
  * scale 1 that engines assume, and doubles it only as often as the row needs to stay finite. */
 KV_SCALAR float kv_scale_for(kv_dtype dtype, float peak)
@@ -126,7 +138,7 @@ KV_SCALAR float kv_scale_for(kv_dtype dtype, float peak)
     if (dtype == KV_INT8)
         return peak > 0 ? fmaxf(peak / 127, FLT_MIN) : 1;
 
-    float largest = dtype == KV_FP8_E4M3 ? 448.0F : 57344.0F;
+    float largest = kv_largest_code(dtype);
     float scale = 1;
     while (peak > largest * scale)
         scale *= 2;

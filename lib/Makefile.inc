@@ -9,6 +9,8 @@ pkgconfig_DATA = lib/libkv.pc
 
 kvincludedir = $(includedir)/kv
 kvinclude_HEADERS = \
+	lib/include/kv/adopt.h \
+	lib/include/kv/attach.h \
 	lib/include/kv/client.h \
 	lib/include/kv/descriptor.h \
 	lib/include/kv/file.h \
@@ -135,10 +137,14 @@ libkv_internal_la_SOURCES = \
 	lib/plan/slices.c \
 	lib/plan/slices.h \
 	lib/plan/view.h \
+	lib/pool/adopt.c \
+	lib/pool/adopt_arrays.c \
+	lib/pool/adopted.h \
 	lib/pool/arena.c \
 	lib/pool/arena.h \
 	lib/pool/arrays.c \
 	lib/pool/arrays.h \
+	lib/pool/binding.c \
 	lib/pool/changes.c \
 	lib/pool/claiming.c \
 	lib/pool/engine.c \
@@ -148,7 +154,9 @@ libkv_internal_la_SOURCES = \
 	lib/pool/host_tier.c \
 	lib/pool/host_tier.h \
 	lib/pool/indexing.c \
+	lib/pool/landlord.h \
 	lib/pool/layers.c \
+	lib/pool/lending.c \
 	lib/pool/listing.c \
 	lib/pool/move_copy.c \
 	lib/pool/mover.c \
@@ -160,6 +168,7 @@ libkv_internal_la_SOURCES = \
 	lib/pool/pool.h \
 	lib/pool/progress.c \
 	lib/pool/progress.h \
+	lib/pool/proposal.c \
 	lib/pool/reuse.h \
 	lib/pool/rewrite.c \
 	lib/pool/rewrite.h \
@@ -169,6 +178,8 @@ libkv_internal_la_SOURCES = \
 	lib/pool/sharing.h \
 	lib/pool/snapshot.c \
 	lib/pool/tables.c \
+	lib/pool/tenant.c \
+	lib/pool/tenant.h \
 	lib/pool/timeline.c \
 	lib/pool/timeline.h \
 	lib/pool/tree.c \
@@ -231,7 +242,10 @@ libkv_internal_la_SOURCES = \
 	lib/transfer/convoy.c \
 	lib/transfer/convoy.h \
 	lib/transfer/convoy_member.c \
+	lib/transfer/copies.c \
+	lib/transfer/copies.h \
 	lib/transfer/data.c \
+	lib/transfer/errands.c \
 	lib/transfer/fetch.c \
 	lib/transfer/fetch.h \
 	lib/transfer/follow.c \
@@ -254,6 +268,7 @@ libkv_internal_la_SOURCES = \
 	lib/transfer/round.h \
 	lib/transfer/sealing.c \
 	lib/transfer/sender.c \
+	lib/transfer/settle.c \
 	lib/transfer/slab_data.c \
 	lib/transfer/tally.c \
 	lib/transfer/tally.h \
@@ -263,6 +278,7 @@ libkv_internal_la_SOURCES = \
 	lib/transfer/task_member.c \
 	lib/transfer/task_sum.c \
 	lib/transfer/tasks.h \
+	lib/transfer/tenancy.c \
 	lib/transfer/watch.c \
 	lib/transfer/watch.h \
 	lib/transfer/ticket.c \
@@ -275,6 +291,8 @@ libkv_internal_la_SOURCES = \
 	lib/transport/custom_lane.c \
 	lib/transport/depot.c \
 	lib/transport/depot.h \
+	lib/transport/floor_plan.c \
+	lib/transport/floor_plan.h \
 	lib/transport/lane.c \
 	lib/transport/lane.h \
 	lib/transport/mapped.c \
@@ -321,6 +339,7 @@ if HAVE_CUDA
 nodist_libkv_internal_la_SOURCES += $(cuda_images)
 libkv_internal_la_SOURCES += \
 	lib/device/cuda/adapt.c \
+	lib/device/cuda/allocations.c \
 	lib/device/cuda/api.c \
 	lib/device/cuda/api.h \
 	lib/device/cuda/attend.c \

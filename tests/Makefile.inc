@@ -24,6 +24,8 @@ endif
 check_LTLIBRARIES = libkv-testing.la
 libkv_testing_la_CPPFLAGS = $(TEST_CPPFLAGS)
 libkv_testing_la_SOURCES = \
+	tests/c/improvise.c \
+	tests/c/improvise.h \
 	tests/c/naive.c \
 	tests/c/naive.h \
 	tests/c/pair.c \

@@ -15,12 +15,18 @@ struct row {
     float scale[2];
 };
 
+static __device__ __forceinline__ float load_scale(const kv_cuda_conversion &job, uint64_t at)
+{
+    return job.aligned ? __ldg(reinterpret_cast<const float *>(at))
+                       : kv_float_of(static_cast<uint32_t>(load_unaligned(at, sizeof(float))));
+}
+
 static __device__ __forceinline__ row locate_row(const kv_cuda_conversion &job, const shifts &by,
                                                  uint32_t item)
 {
     row found = {{job.rows.at[SOURCE] + by.rows[SOURCE], job.rows.at[TARGET] + by.rows[TARGET]},
                  job.scale_at[TARGET] + by.scales[TARGET],
-                 item < job.rows.items ? job.dim : 0,
+                 item < job.rows.items ? job.dim : 0U,
                  {1, 1}};
     uint64_t source_scale_at = job.scale_at[SOURCE] + by.scales[SOURCE];
 #pragma unroll 1
@@ -32,13 +38,13 @@ static __device__ __forceinline__ row locate_row(const kv_cuda_conversion &job, 
         found.target_scale_at += index * job.scale_stride[level][TARGET];
     }
     if (source_scale_at && found.dim)
-        found.scale[SOURCE] =
-            job.aligned ? __ldg(reinterpret_cast<const float *>(source_scale_at))
-                        : kv_float_of(static_cast<uint32_t>(load_unaligned(source_scale_at, sizeof(float))));
+        found.scale[SOURCE] = load_scale(job, source_scale_at);
+    if (job.keeps_scales && found.dim)
+        found.scale[TARGET] = load_scale(job, found.target_scale_at);
     return found;
 }
 
-// Calls use(i, first value, count, values) for this thread's packs of each row, loading one of each row
+// Calls use(i, first value, count, pack) for this thread's packs of each row, loading one of each row
 // first.
 template <class Use>
 static __device__ __forceinline__ void for_each_pack(const kv_cuda_conversion &job, const row (&rows)[ROWS],
@@ -57,7 +63,7 @@ static __device__ __forceinline__ void for_each_pack(const kv_cuda_conversion &j
 #pragma unroll
         for (uint32_t i = 0; i < ROWS; i++)
             if (rows[i].dim)
-                use(i, first, count, widen(job.dtype[SOURCE], loaded[i], rows[i].scale[SOURCE]));
+                use(i, first, count, loaded[i]);
     }
 }
 
@@ -72,7 +78,8 @@ static __device__ __forceinline__ void store_scale(const kv_cuda_conversion &job
 static __device__ __forceinline__ void choose_scales(const kv_cuda_conversion &job, row (&rows)[ROWS])
 {
     float peak[ROWS] = {};
-    for_each_pack(job, rows, [&](uint32_t i, uint32_t, uint32_t, const floats &wide) {
+    for_each_pack(job, rows, [&](uint32_t i, uint32_t, uint32_t, const pack &loaded) {
+        floats wide = widen(job.dtype[SOURCE], loaded, rows[i].scale[SOURCE]);
 #pragma unroll
         for (float value : wide.value)
             peak[i] = fabsf(value) <= FLT_MAX ? fmaxf(peak[i], fabsf(value)) : peak[i];
@@ -89,6 +96,22 @@ static __device__ __forceinline__ void choose_scales(const kv_cuda_conversion &j
     }
 }
 
+// A row that has the target's dtype and scale already keeps its bits.
+static __device__ __forceinline__ pack convert_pack(const kv_cuda_conversion &job, const row &row,
+                                                    const pack &loaded)
+{
+    if (job.dtype[SOURCE] == job.dtype[TARGET] && row.scale[SOURCE] == row.scale[TARGET])
+        return loaded;
+    floats wide = widen(job.dtype[SOURCE], loaded, row.scale[SOURCE]);
+    if (job.keeps_scales) { // narrowing takes a scale of fp8 for a power of two, as libkv's own are
+        float limit = kv_largest_code(static_cast<kv_dtype>(job.dtype[TARGET]));
+#pragma unroll
+        for (float &value : wide.value)
+            value = isnan(value) ? value : kv_saturate(__fdiv_rn(value, row.scale[TARGET]), limit);
+    }
+    return narrow(job.dtype[TARGET], wide, job.keeps_scales ? 1 : row.scale[TARGET]);
+}
+
 static __device__ __forceinline__ void convert_tile(const kv_cuda_conversion &job, uint32_t tile,
                                                     const shifts &by = {})
 {
@@ -97,13 +120,13 @@ static __device__ __forceinline__ void convert_tile(const kv_cuda_conversion &jo
 #pragma unroll
     for (uint32_t i = 0; i < ROWS; i++)
         rows[i] = locate_row(job, by, (tile * ROWS + i) * side_by_side + (lane() >> job.lanes_shift));
-    if (job.scale_at[TARGET])
+    if (job.scale_at[TARGET] && !job.keeps_scales)
         choose_scales(job, rows);
 
     uint32_t width = width_of(job.dtype[TARGET]);
-    for_each_pack(job, rows, [&](uint32_t i, uint32_t first, uint32_t count, const floats &wide) {
+    for_each_pack(job, rows, [&](uint32_t i, uint32_t first, uint32_t count, const pack &loaded) {
         store_pack(rows[i].at[TARGET] + first * width, count * width, job.aligned,
-                   narrow(job.dtype[TARGET], wide, rows[i].scale[TARGET]));
+                   convert_pack(job, rows[i], loaded));
     });
 }
 

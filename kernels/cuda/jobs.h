@@ -45,7 +45,8 @@ struct kv_cuda_conversion {
     struct kv_cuda_copy rows;
     uint64_t scale_at[2]; /* 0 on a side without scales */
     int64_t scale_stride[KV_CUDA_LOOPS][2];
-    uint32_t dim;
+    uint16_t dim;
+    uint16_t keeps_scales; /* as in a box */
     uint8_t dtype[2];
     uint8_t lanes_shift;
     uint8_t aligned; /* rows are whole packs, and packs and scales lie at multiples of their sizes */

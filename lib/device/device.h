@@ -9,11 +9,19 @@
 #include "plan/box.h"
 
 #define KV_GPU_ID_BYTES 48
+#define KV_IPC_HANDLE_BYTES 64
 
 struct kv_memory {
     uintptr_t base;
     uint64_t bytes;
     int fd; /* lets another process import the memory; -1 if there is none */
+};
+
+/* One of an engine's own allocations on a GPU, as legacy IPC shares it. */
+struct kv_allocation {
+    uintptr_t base;
+    uint64_t bytes;
+    char handle[KV_IPC_HANDLE_BYTES];
 };
 
 /* Adjacent rows in the device's memory. Each is hashed with a seed that is one more than the last one's. */
@@ -57,11 +65,14 @@ struct kv_device_ops {
     /* Zeroed, and already faulted in. */
     kv_status (*allocate)(struct kv_device *device, uint64_t bytes, struct kv_memory *memory);
 
-    /* Maps read-only what another process has allocated on the same kind of device, on the GPU `owner` if on
+    /* Maps what another process has allocated on the same kind of device, on the GPU `owner` if on
      * any. KV_UNSUPPORTED if this device cannot reach it. The file descriptor stays the caller's. */
-    kv_status (*import)(struct kv_device *device, int fd, uint64_t bytes, const char *owner,
+    kv_status (*import)(struct kv_device *device, int fd, uint64_t bytes, const char *owner, bool writable,
                         struct kv_memory *memory);
     void (*release)(struct kv_device *device, struct kv_memory *memory);
+
+    /* KV_INVALID unless a caller's address is in this device's memory. */
+    kv_status (*check_address)(struct kv_device *device, uintptr_t address);
 
     /* Lets the device reach whole pages of host memory, at *address. */
     kv_status (*pin)(struct kv_device *device, void *host, uint64_t bytes, bool writable, uintptr_t *address);
@@ -103,6 +114,14 @@ struct kv_device_ops {
     /* Device memory of the kind that other libraries recognise, and that no other process maps. */
     kv_status (*allocate_buffer)(struct kv_device *device, uint64_t bytes, uintptr_t *buffer);
     void (*release_buffer)(struct kv_device *device, uintptr_t buffer);
+
+    /* Describes the allocation around an address; and maps one that another process has described, at a base
+     * of its own. The second gives KV_UNSUPPORTED as `import` does. */
+    kv_status (*share_allocation)(struct kv_device *device, uintptr_t address,
+                                  struct kv_allocation *allocation);
+    kv_status (*open_allocation)(struct kv_device *device, const char *owner,
+                                 struct kv_allocation *allocation);
+    void (*close_allocation)(struct kv_device *device, const struct kv_allocation *allocation);
 
     /* For calls into other libraries that use the thread's current GPU. Leave even after a failure. */
     kv_status (*enter)(struct kv_device *device, struct kv_visit *visit);

@@ -101,13 +101,29 @@ static kv_status allocate(struct kv_device *device, uint64_t bytes, struct kv_me
     return status;
 }
 
-static kv_status import(struct kv_device *device, int fd, uint64_t bytes, const char *owner,
+static kv_status import(struct kv_device *device, int fd, uint64_t bytes, const char *owner, bool writable,
                         struct kv_memory *memory)
 {
     (void)device, (void)owner;
     *memory = (struct kv_memory){.fd = -1};
     KV_TRY(kv_shared_check(fd, bytes));
-    return map_aligned(fd, bytes, PROT_READ, memory);
+    KV_TRY(map_aligned(fd, bytes, writable ? PROT_READ | PROT_WRITE : PROT_READ, memory));
+    if (writable) /* or an engine's steps would take the faults */
+        madvise((void *)memory->base, bytes, MADV_POPULATE_WRITE);
+    return KV_OK;
+}
+
+/* The kernel reports a byte that it cannot read, where this process would die of it. */
+static kv_status check_address(struct kv_device *device, uintptr_t address)
+{
+    (void)device;
+    int ends[2];
+    if (pipe2(ends, O_CLOEXEC) != 0)
+        return kv_fail_errno("pipe");
+    bool is_readable = write(ends[1], (const void *)address, 1) == 1;
+    kv_close(&ends[0]);
+    kv_close(&ends[1]);
+    return is_readable ? KV_OK : kv_fail(KV_INVALID, "%p is not in host memory", (void *)address);
 }
 
 static uint64_t available(struct kv_device *device)
@@ -205,6 +221,7 @@ const struct kv_device_ops kv_host_ops = {
     .allocate = allocate,
     .import = import,
     .release = release,
+    .check_address = check_address,
     .pin = pin,
     .unpin = unpin,
     .begin = begin,

@@ -89,6 +89,21 @@ static float scale_at(uintptr_t address)
     return scale;
 }
 
+/* Chooses a row's scale, or else fits the row to the one that it has. */
+static void settle_scale(const struct kv_cpu_kernels *kernels, const struct kv_box *box, float *row,
+                         size_t count, uintptr_t scale_address)
+{
+    if (!box->keeps_scales) {
+        float scale = kv_scale_for(box->to, kernels->peak(row, count));
+        memcpy((void *)scale_address, &scale, sizeof scale);
+        return;
+    }
+    float limit = kv_largest_code(box->to) * fabsf(scale_at(scale_address));
+    bool fits = kernels->largest(KV_F32, (const char *)row, count) <= limit;
+    for (size_t i = 0; !fits && i < count; i++)
+        row[i] = kv_saturate(row[i], limit);
+}
+
 /* Each step goes over all the pieces before the next begins. Their work is independent, so the processor
  * overlaps it, where one row's steps would each wait for the last. */
 static void convert_pieces(const struct queue *queue, const struct kv_box *box, struct conversion *work)
@@ -101,10 +116,8 @@ static void convert_pieces(const struct queue *queue, const struct kv_box *box, 
                        scale_at(work->at[i][KV_SOURCE_SCALE]));
 
     wide = work->wide;
-    for (size_t i = 0; i < work->pieces && box->end[KV_TARGET_SCALE].at; wide += work->values[i++]) {
-        float scale = kv_scale_for(box->to, kernels->peak(wide, work->values[i]));
-        memcpy((void *)work->at[i][KV_TARGET_SCALE], &scale, sizeof scale);
-    }
+    for (size_t i = 0; i < work->pieces && box->end[KV_TARGET_SCALE].at; wide += work->values[i++])
+        settle_scale(kernels, box, wide, work->values[i], work->at[i][KV_TARGET_SCALE]);
 
     struct kv_run results[CONVERTED_PIECES];
     char *result = box->to == KV_F32 ? (char *)work->wide : work->narrow;
@@ -135,13 +148,30 @@ static void convert_run(const struct queue *queue, const struct kv_box *box, str
     }
 }
 
-static void convert_box(const struct queue *queue, const struct kv_box *box, const struct kv_nest *nest)
+static void copy_row(struct queue *queue, const struct cursor *cursor, size_t bytes)
+{
+    struct kv_run row = {(const char *)cursor->at[KV_SOURCE], (char *)cursor->at[KV_TARGET], bytes};
+    struct kv_run *last = queue->count ? &queue->runs[queue->count - 1] : NULL;
+    if (last && last->from + last->bytes == row.from && last->to + last->bytes == row.to)
+        last->bytes += bytes;
+    else
+        queue->runs[queue->count++] = row;
+    if (queue->count == QUEUED_RUNS)
+        drain(queue);
+}
+
+/* A row that has the target's dtype and scale already keeps its bits. */
+static void convert_box(struct queue *queue, const struct kv_box *box, const struct kv_nest *nest)
 {
     struct conversion work;
     work.pieces = work.total = 0;
     struct cursor cursor = start_of(box);
     do
-        convert_run(queue, box, cursor, nest->run, &work);
+        if (box->from == box->to &&
+            scale_at(cursor.at[KV_SOURCE_SCALE]) == scale_at(cursor.at[KV_TARGET_SCALE]))
+            copy_row(queue, &cursor, nest->run);
+        else
+            convert_run(queue, box, cursor, nest->run, &work);
     while (advance(nest, 0, &cursor));
     convert_pieces(queue, box, &work);
 }
@@ -157,10 +187,10 @@ void kv_host_execute(const struct kv_cpu_kernels *kernels, const struct kv_box *
     for (const struct kv_box *box = boxes; box < boxes + count; box++) {
         struct kv_nest nest;
         kv_nest_of(box, false, &nest);
-        if (box->from == box->to)
-            copy_box(&queue, box, &nest);
-        else
+        if (kv_box_converts(box))
             convert_box(&queue, box, &nest);
+        else
+            copy_box(&queue, box, &nest);
     }
     drain(&queue);
     if (streaming)

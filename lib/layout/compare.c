@@ -166,6 +166,21 @@ static kv_status explain_mismatch(const kv_layout *source, const kv_layout *dest
     return kv_fail(KV_MISMATCH, "the layouts are of different models: %s", sentence);
 }
 
+kv_status kv_layout_check_dtype(const kv_layout *layout, kv_dtype from, uint64_t flags)
+{
+    if (flags & KV_ALLOW_LOSSY)
+        return KV_OK;
+    if (kv_dtype_narrows(from, layout->dtype))
+        return kv_fail(KV_LOSSY,
+                       "dtype is %s at the source and %s here, which loses precision; "
+                       "pass --lossy to allow that",
+                       kv_dtype_name(from), kv_dtype_name(layout->dtype));
+    if (layout->fixed_scales)
+        return kv_fail(KV_LOSSY, "the scales here are fixed, which loses precision unless the source has the "
+                                 "same; pass --lossy to allow that");
+    return KV_OK;
+}
+
 kv_status kv_layout_check_transfer(const kv_layout *source, const kv_layout *destination, uint32_t flags)
 {
     KV_REQUIRE(source);
@@ -175,7 +190,7 @@ kv_status kv_layout_check_transfer(const kv_layout *source, const kv_layout *des
         known_and_different(source->model_id, destination->model_id) ||
         known_and_different(kv_keys_name(source->keys), kv_keys_name(destination->keys)))
         return explain_mismatch(source, destination);
-    return kv_dtype_check_conversion(source->dtype, destination->dtype, flags);
+    return kv_layout_check_dtype(destination, source->dtype, flags);
 }
 
 static json_t *compare_values(json_t *found, const char *field, json_t *a, json_t *b)

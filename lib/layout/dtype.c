@@ -31,13 +31,3 @@ kv_status kv_dtype_parse(const char *name, kv_dtype *dtype)
             }
     return kv_fail(KV_INVALID, "dtype '%.40s' is none of f32, f16, bf16, fp8_e4m3, fp8_e5m2 and int8", name);
 }
-
-kv_status kv_dtype_check_conversion(kv_dtype from, kv_dtype to, uint64_t flags)
-{
-    if (kv_dtype_narrows(from, to) && !(flags & KV_ALLOW_LOSSY))
-        return kv_fail(KV_LOSSY,
-                       "dtype is %s at the source and %s here, which loses precision; "
-                       "pass --lossy to allow that",
-                       kv_dtype_name(from), kv_dtype_name(to));
-    return KV_OK;
-}

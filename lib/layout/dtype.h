@@ -23,6 +23,4 @@ static inline bool kv_dtype_narrows(kv_dtype from, kv_dtype to)
     return from != to && kv_dtype_bytes(to) <= kv_dtype_bytes(from);
 }
 
-kv_status kv_dtype_check_conversion(kv_dtype from, kv_dtype to, uint64_t flags);
-
 #endif

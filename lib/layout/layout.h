@@ -62,6 +62,7 @@ struct kv_layout {
     uint32_t tokens_per_block;
     char order[KV_ORDER_AXES + 1];
     bool block_reuse;
+    bool fixed_scales; /* only an adopted pool sets this */
 
     uint32_t tp;
     uint32_t pp;
@@ -116,6 +117,12 @@ static inline uint32_t kv_row_bytes(struct kv_row row)
     return row.dim * kv_dtype_bytes(row.dtype);
 }
 
+/* Whether a data role has a scale for each row just where the cache's dtype has 8 bits. */
+static inline bool kv_layer_scales_follow_dtype(const struct kv_layer *layer, kv_role role)
+{
+    return layer->kind != KV_LAYER_STATE && !(role == KV_INDEXER && layer->indexer_quant_block);
+}
+
 bool kv_layer_equal(const struct kv_layer *a, const struct kv_layer *b);
 struct kv_row kv_layer_row(const struct kv_layer *layer, kv_dtype dtype, kv_role role);
 
@@ -163,6 +170,9 @@ bool kv_model_layers_equal(const kv_layout *a, uint32_t in_a, const kv_layout *b
 kv_status kv_layout_append_state(kv_layout *layout, const char *name, kv_dtype dtype, uint32_t heads,
                                  uint32_t rows, uint32_t dim);
 kv_status kv_layout_split_evenly(kv_layout *layout);
+
+/* KV_LOSSY unless the layout keeps every value of that dtype, or the flags allow for less. */
+kv_status kv_layout_check_dtype(const kv_layout *layout, kv_dtype from, uint64_t flags);
 
 /* Checks every field, and forms the groups. */
 kv_status kv_layout_finish(kv_layout *layout);

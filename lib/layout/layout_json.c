@@ -178,6 +178,7 @@ static kv_status read_cache(const json_t *cache, kv_layout *layout)
     KV_TRY(kv_layout_set_order(layout, order));
     KV_TRY(kv_json_u32(cache, "tokens_per_block", &layout->tokens_per_block));
     KV_TRY(kv_json_bool(cache, "block_reuse", &layout->block_reuse));
+    KV_TRY(kv_json_bool(cache, "fixed_scales", &layout->fixed_scales));
     KV_TRY(kv_json_label(cache, "model_id", layout->model_id));
     KV_TRY(kv_keys_from_json(cache, &layout->keys));
     KV_TRY(read_layers(cache, layout));
@@ -279,6 +280,8 @@ json_t *kv_layout_to_json(const kv_layout *layout)
     cache = kv_json_with_count(cache, "tokens_per_block", layout->tokens_per_block);
     cache = kv_json_with_label(cache, "order", layout->order);
     cache = kv_json_with(cache, "block_reuse", json_boolean(layout->block_reuse));
+    if (layout->fixed_scales)
+        cache = kv_json_with(cache, "fixed_scales", json_true());
     cache = kv_json_with(cache, "layers", kv_layers_to_json(layout));
     cache = kv_json_with(cache, "parallel", parallel_to_json(layout));
     cache = kv_json_with_count(cache, "bytes_per_token", kv_layout_bytes_per_token(layout));

@@ -19,6 +19,7 @@ struct kv_share kv_share_of(const kv_layout *layout, uint32_t rank)
         .deal = {.hands = layout->cp, .hand = rank / layout->tp % layout->cp, .run = run},
         .tokens_per_block = layout->tokens_per_block,
         .dtype = layout->dtype,
+        .has_fixed_scales = layout->fixed_scales,
     };
 }
 
@@ -35,7 +36,7 @@ struct kv_share kv_share_whole(const kv_layout *layout, kv_dtype dtype)
 
 bool kv_share_equal(const struct kv_share *a, const struct kv_share *b)
 {
-    _Static_assert(sizeof *a == sizeof a->layers + 8 * sizeof(uint32_t), "a share has no padding");
+    _Static_assert(sizeof *a == sizeof a->layers + 10 * sizeof(uint32_t), "a share has no padding");
     return memcmp(a, b, sizeof *a) == 0;
 }
 

@@ -14,6 +14,7 @@ struct kv_share {
     struct kv_deal deal;
     uint32_t tokens_per_block;
     kv_dtype dtype;
+    uint64_t has_fixed_scales; /* so only the rank itself can narrow values for its pages */
 };
 
 /* How a rank keeps one layer's tokens. A state is one page, of which every context-parallel rank has all. */

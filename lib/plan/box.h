@@ -14,7 +14,7 @@ enum kv_axis {
 };
 
 /* The scale ends hold one float32 a row. Each is used only if its side is converted from or to 8 bits, and
- * is all zeros otherwise. */
+ * is all zeros otherwise. The target's scales are written, unless the box keeps them. */
 enum kv_end_name { KV_SOURCE, KV_TARGET, KV_SOURCE_SCALE, KV_TARGET_SCALE, KV_ENDS };
 
 /* Addresses are integers because they may belong to a device. Strides count bytes. */
@@ -30,7 +30,13 @@ struct kv_box {
     uint32_t dim;
     kv_dtype from;
     kv_dtype to;
+    bool keeps_scales; /* values beyond their range saturate */
 };
+
+static inline bool kv_box_converts(const struct kv_box *box)
+{
+    return box->from != box->to || box->keeps_scales;
+}
 
 static inline uint64_t kv_box_bytes(const struct kv_box *box)
 {

@@ -41,7 +41,7 @@ struct bundle {
 
 static struct side side_of_view(const struct kv_view *view, const kv_layout *model, uint32_t layer)
 {
-    struct kv_table table = view->tables[model->group_of[layer]];
+    struct kv_table table = kv_view_table(view, model, layer);
     struct kv_paging paging = kv_share_paging(&view->share, &model->layers[layer]);
     return (struct side){
         .planes = &view->planes[layer - view->share.layers.first],
@@ -69,8 +69,9 @@ static bool make_strand(const struct side side[2], const struct kv_layer *layer,
                         struct kv_range heads, struct strand *strand)
 {
     kv_role data = role % KV_DATA_ROLES;
-    bool converts =
-        kv_layer_row(layer, side[0].dtype, data).dtype != kv_layer_row(layer, side[1].dtype, data).dtype;
+    bool keeps_scales = side[1].planes->has_fixed_scales && kv_layer_scales_follow_dtype(layer, data);
+    bool converts = keeps_scales || kv_layer_row(layer, side[0].dtype, data).dtype !=
+                                        kv_layer_row(layer, side[1].dtype, data).dtype;
     struct kv_row from = kv_layer_row(layer, side[0].dtype, role);
     struct kv_row to = kv_layer_row(layer, side[1].dtype, role);
     if (from.dim == 0 || (converts && role != data))
@@ -80,7 +81,8 @@ static bool make_strand(const struct side side[2], const struct kv_layer *layer,
         .box = {.count = {1, 1, (uint32_t)kv_range_length(heads), 1, 1},
                 .dim = from.dim,
                 .from = from.dtype,
-                .to = to.dtype},
+                .to = to.dtype,
+                .keeps_scales = keeps_scales},
         .role = role,
     };
     set_end(strand, KV_SOURCE, &side[0], role, heads.first);
@@ -99,6 +101,7 @@ static bool fold(struct strand *into, const struct strand *next, enum kv_axis ax
     struct strand folded = *into;
     struct kv_box *box = &folded.box;
     bool alike = box->dim == next->box.dim && box->from == next->box.from && box->to == next->box.to &&
+                 box->keeps_scales == next->box.keeps_scales &&
                  memcmp(folded.page_stride, next->page_stride, sizeof folded.page_stride) == 0;
     for (enum kv_axis other = 0; other < KV_AXES; other++)
         alike = alike && (other == axis || box->count[other] == next->box.count[other]);
@@ -240,8 +243,12 @@ static kv_status plan_layers(struct bundle *bundle, const struct kv_route *route
         struct kv_range heads = kv_route_heads(route, layer);
         if (route->model->group_of[layer] != group || !kv_range_length(heads))
             continue;
-        for (int i = 0; i < 2; i++)
-            bundle->side[i] = side_of_view(views[i], route->model, layer);
+        const struct side sides[2] = {side_of_view(views[0], route->model, layer),
+                                      side_of_view(views[1], route->model, layer)};
+        if (bundle->count && (sides[0].table.pages != bundle->side[0].table.pages ||
+                              sides[1].table.pages != bundle->side[1].table.pages))
+            KV_TRY(emit(bundle));
+        memcpy(bundle->side, sides, sizeof sides);
 
         struct strand strands[KV_ROLES];
         unsigned count = strands_of_layer(bundle->side, route, layer, heads, strands);
@@ -336,7 +343,7 @@ static kv_status require_plain_shift(struct kv_sink *sink, const struct kv_box *
     struct probe *probe = KV_CONTAINER(sink, struct probe, sink);
     const struct kv_end *source = &box->end[KV_SOURCE];
     const struct kv_end *target = &box->end[KV_TARGET];
-    bool plain = box->from == box->to && (!probe->shift || probe->shift == source->at - target->at);
+    bool plain = !kv_box_converts(box) && (!probe->shift || probe->shift == source->at - target->at);
     for (int axis = 0; axis < KV_AXES; axis++)
         plain = plain && (box->count[axis] == 1 || source->stride[axis] == target->stride[axis]);
     probe->shift = source->at - target->at;

@@ -56,7 +56,8 @@ kv_status kv_plan_describe(const kv_layout *source, const kv_layout *destination
     plan = kv_json_with_count(plan, "source_ranks", kv_layout_ranks(source));
     plan = kv_json_with_count(plan, "destination_ranks", kv_layout_ranks(destination));
     plan = kv_json_with_count(plan, "bytes", total);
-    plan = kv_json_with(plan, "lossy", json_boolean(kv_dtype_narrows(source->dtype, destination->dtype)));
+    plan = kv_json_with(plan, "lossy",
+                        json_boolean(kv_layout_check_dtype(destination, source->dtype, 0) != KV_OK));
     plan = kv_json_with(plan, "routes", routes);
     return kv_descriptor_wrap(kv_json_with(kv_descriptor_root(), "plan", plan), descriptor);
 }

@@ -14,12 +14,22 @@ struct kv_plane {
 
 struct kv_planes {
     struct kv_plane of[KV_ROLES];
+    bool has_fixed_scales; /* which are never written; a quantised indexer's are not among them */
+};
+
+/* An engine may give alike layers different block tables. A group's table then comes in several variants of
+ * one length, which follow each other. */
+struct kv_variants {
+    uint16_t count[KV_MAX_GROUPS];
+    uint16_t of_layer[KV_MAX_LAYERS];
 };
 
 struct kv_table {
     const uint32_t *pages;  /* NULL where all tokens lie in one piece, in page 0 */
     uint64_t skipped_slots; /* how many slots it leaves out, after the first `sink_slots` */
     uint64_t sink_slots;
+    const struct kv_variants *variants; /* NULL where all layers have the same */
+    uint32_t length;
 };
 
 /* A slot's place among those that the table has. */
@@ -33,5 +43,14 @@ struct kv_view {
     const struct kv_planes *planes; /* one for each layer of the share */
     struct kv_table tables[KV_MAX_GROUPS];
 };
+
+static inline struct kv_table kv_view_table(const struct kv_view *view, const kv_layout *model,
+                                            uint32_t layer)
+{
+    struct kv_table table = view->tables[model->group_of[layer]];
+    if (table.variants)
+        table.pages += (size_t)table.variants->of_layer[layer] * table.length;
+    return table;
+}
 
 #endif

@@ -111,21 +111,13 @@ static uint64_t reach(uint64_t count, int64_t stride)
     return kv_multiply(count - 1, (uint64_t)stride);
 }
 
-bool kv_arena_is_within(const kv_layout *model, const struct kv_share *share,
-                        const uint32_t pages[KV_MAX_GROUPS], const struct kv_planes *planes, uint64_t bytes)
+uint64_t kv_plane_bytes(const kv_layout *model, const struct kv_share *share, uint32_t layer, kv_role role,
+                        uint64_t pages, const struct kv_plane *plane)
 {
-    for (uint32_t layer = (uint32_t)share->layers.first; layer < share->layers.end; layer++)
-        for (kv_role role = 0; role < KV_ROLES; role++) {
-            const struct kv_plane *plane = &planes[layer - share->layers.first].of[role];
-            uint32_t row_bytes = kv_row_bytes(kv_layer_row(&model->layers[layer], share->dtype, role));
-            uint64_t end = kv_add(plane->base, row_bytes);
-            end = kv_add(end, reach(pages[model->group_of[layer]], plane->page_stride));
-            end =
-                kv_add(end, reach(kv_range_length(kv_share_heads(share, model, layer)), plane->head_stride));
-            end =
-                kv_add(end, reach(kv_share_paging(share, &model->layers[layer]).block, plane->token_stride));
-            if (row_bytes && end > bytes)
-                return false;
-        }
-    return true;
+    uint64_t bytes = kv_row_bytes(kv_layer_row(&model->layers[layer], share->dtype, role));
+    if (!bytes)
+        return 0;
+    bytes = kv_add(bytes, reach(pages, plane->page_stride));
+    bytes = kv_add(bytes, reach(kv_range_length(kv_share_heads(share, model, layer)), plane->head_stride));
+    return kv_add(bytes, reach(kv_share_paging(share, &model->layers[layer]).block, plane->token_stride));
 }

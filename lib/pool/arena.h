@@ -13,8 +13,8 @@ uint64_t kv_arena_lay_out(const kv_layout *layout, const struct kv_share *share,
 /* Adds `base` to the base of every plane. */
 void kv_arena_place(const struct kv_share *share, uintptr_t base, struct kv_planes *planes);
 
-/* Whether planes that a peer described, with bases counted from 0, keep within its memory. */
-bool kv_arena_is_within(const kv_layout *model, const struct kv_share *share,
-                        const uint32_t pages[KV_MAX_GROUPS], const struct kv_planes *planes, uint64_t bytes);
+/* From the base of a plane to the end of its last row; 0 if the layer lacks the role. */
+uint64_t kv_plane_bytes(const kv_layout *model, const struct kv_share *share, uint32_t layer, kv_role role,
+                        uint64_t pages, const struct kv_plane *plane);
 
 #endif

@@ -33,6 +33,7 @@ kv_status kv_arrays_init(struct kv_arrays *arrays, const kv_pool *pool, uint32_t
 
     kv_dtype dtype = given.dtype ? (kv_dtype)given.dtype : pool->share.dtype;
     arrays->tokens = given.tokens;
+    arrays->planes.has_fixed_scales = false;
     attach_view(arrays, pool, layer, dtype, first_token);
     for (kv_role role = 0; role < KV_ROLES; role++) {
         kv_array array = role < given.count && given.arrays ? given.arrays[role] : (kv_array){0};
@@ -50,7 +51,7 @@ uint64_t kv_arrays_of_state(struct kv_arrays *arrays, const kv_pool *pool, uint3
     int64_t row_bytes = kv_row_bytes(kv_layer_row(state, state->dtype, KV_KEY));
     arrays->tokens = state->rows;
     arrays->planes =
-        (struct kv_planes){{[KV_KEY] = {(uintptr_t)values, 0, row_bytes * state->rows, row_bytes}}};
+        (struct kv_planes){.of = {[KV_KEY] = {(uintptr_t)values, 0, row_bytes * state->rows, row_bytes}}};
     attach_view(arrays, pool, layer, pool->share.dtype, 0);
     return kv_range_length(kv_share_heads(&pool->share, &pool->layout, layer)) * state->rows *
            (uint64_t)row_bytes;

@@ -1,5 +1,6 @@
 /* The changes to a sequence that need neither new pages nor copies, and so cannot fail once they are checked.
  */
+#include "pool/adopted.h"
 #include "pool/reuse.h"
 
 #include <inttypes.h>
@@ -32,6 +33,15 @@ static kv_status refuse_in_use(const struct kv_sequence *sequence)
     return kv_fail(KV_BUSY, "'%s' is in %s", sequence->id, users[sequence->user]);
 }
 
+static kv_status check_unbound(const struct kv_sequence *sequence)
+{
+    if (sequence->binding)
+        return kv_fail(KV_UNSUPPORTED,
+                       "'%s' is in blocks that its engine manages, so libkv cannot change or fork it",
+                       sequence->id);
+    return KV_OK;
+}
+
 kv_status kv_sequence_check_resident_locked(const struct kv_sequence *sequence)
 {
     if (sequence->move_failure)
@@ -45,6 +55,7 @@ kv_status kv_sequence_check_resident_locked(const struct kv_sequence *sequence)
 
 kv_status kv_sequence_check_free_locked(kv_pool *pool, struct kv_sequence *sequence, bool may_have_tree)
 {
+    KV_TRY(check_unbound(sequence));
     if (sequence->user)
         return refuse_in_use(sequence);
     KV_TRY(kv_sequence_check_resident_locked(sequence));
@@ -76,7 +87,7 @@ kv_status kv_sequence_rewound_locked(const kv_pool *pool, const struct kv_sequen
     *extent = sequence->shape.extent;
     KV_TRY_IN(kv_extent_rewind(extent, &pool->layout, tokens), "'%s'", sequence->id);
     KV_TRY_IN(check_has_state(sequence, tokens), "'%s'", sequence->id);
-    return KV_OK;
+    return kv_adopted_check_length(pool, tokens);
 }
 
 kv_status kv_sequence_popped_locked(const kv_pool *pool, const struct kv_sequence *sequence, uint64_t count,
@@ -173,6 +184,7 @@ static kv_status fork_locked(kv_pool *pool, struct kv_sequence *parent, const ch
                              struct kv_sequence **child)
 {
     struct kv_extent extent;
+    KV_TRY(check_unbound(parent));
     if (parent->user == KV_A_WRITE || parent->user == KV_A_RECEIVE)
         return refuse_in_use(parent);
     KV_TRY(kv_sequence_check_resident_locked(parent));

@@ -3,6 +3,7 @@
 #include "base/options.h"
 #include "pool/furnish.h"
 #include "pool/host_tier.h"
+#include "pool/landlord.h"
 #include "pool/reuse.h"
 
 struct search {
@@ -235,6 +236,18 @@ static kv_status report(const struct prompt *prompt, kv_prefix *found)
     return kv_options_write(found, &ours, sizeof ours);
 }
 
+/* Without an id, it only looks. */
+static kv_status ask_landlord(kv_pool *pool, struct prompt *prompt)
+{
+    kv_prefix found = {0};
+    struct kv_claim_request request = {prompt->id, &prompt->shape, prompt->most_tokens, prompt->generation};
+    pthread_mutex_lock(&pool->lock);
+    KV_TRY(kv_pool_unlock(pool, pool->landlord->claim(pool, &request, &found)));
+    prompt->search.tokens = found.tokens;
+    prompt->host_blocks = (uint32_t)found.host_blocks;
+    return KV_OK;
+}
+
 kv_status kv_prefix_match(kv_pool *pool, const kv_seq_options *options, uint64_t most_tokens,
                           kv_prefix *found)
 {
@@ -242,7 +255,9 @@ kv_status kv_prefix_match(kv_pool *pool, const kv_seq_options *options, uint64_t
     KV_REQUIRE(found);
     struct prompt prompt = {0};
     kv_status status = read_prompt(pool, options, most_tokens, &prompt);
-    if (!status) {
+    if (!status && pool->landlord) {
+        status = ask_landlord(pool, &prompt);
+    } else if (!status) {
         pthread_mutex_lock(&pool->lock);
         match(&prompt.search, prompt.most_tokens);
         prompt.host_blocks = count_host_blocks(&prompt.search);
@@ -289,7 +304,9 @@ kv_status kv_prefix_claim_uncounted(kv_pool *pool, const char *id, const kv_seq_
     KV_TRY(report(&prompt, found));
     kv_status status = read_prompt(pool, options, most_tokens, &prompt);
     if (!status)
-        status = kv_pool_attempt(pool, claim_for_engine, &prompt, kv_deadline_in(KV_ENGINE_PATIENCE, -1));
+        status = pool->landlord ? ask_landlord(pool, &prompt)
+                                : kv_pool_attempt(pool, claim_for_engine, &prompt,
+                                                  kv_deadline_in(KV_ENGINE_PATIENCE, -1));
     kv_transcript_release(prompt.transcript);
     return status ? status : report(&prompt, found);
 }

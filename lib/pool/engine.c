@@ -1,5 +1,6 @@
 /* The calls with which an engine manages its own rank's sequences, and that touch no values. */
 #include "base/options.h"
+#include "pool/landlord.h"
 #include "pool/reuse.h"
 
 #include <kv/sequence.h>
@@ -30,15 +31,13 @@ kv_status kv_seq_fork(kv_pool *pool, const char *parent, const char *child, uint
 
 static kv_status publish_locked(struct kv_sequence *sequence, uint64_t moment)
 {
-    if (sequence->published)
-        return kv_fail(KV_EXISTS, "the sequence '%s' is published already", sequence->id);
     if (sequence->moves && !sequence->is_paused)
         return kv_sequence_check_resident_locked(sequence);
     if (sequence->is_open)
         KV_TRY_IN(kv_progress_check(sequence->arrived), "the receive into '%s' has failed", sequence->id);
     if (sequence->user == KV_A_RECEIVE)
         return kv_fail(KV_BUSY, "the receive into '%s' has not finished", sequence->id);
-    sequence->written_at = sequence->used_until = moment;
+    sequence->written_at = sequence->used_until = kv_max(sequence->used_until, moment);
     return KV_OK;
 }
 
@@ -63,11 +62,26 @@ static kv_status publish(kv_pool *pool, struct kv_sequence *sequence, void *stre
     return kv_pool_unlock(pool, status);
 }
 
+/* The landlord has no stream of the engine's to wait for, so it gets only pages that are written. */
+static kv_status publish_to_landlord(kv_pool *pool, struct kv_sequence *sequence)
+{
+    struct kv_sequence *snapshot;
+    if (sequence->shape.dp_rank != pool->share.dp_rank)
+        return KV_OK;
+    KV_TRY(kv_sequence_snapshot(pool, sequence, false, kv_deadline_in(KV_ENGINE_PATIENCE, -1), &snapshot));
+    pthread_mutex_lock(&pool->lock);
+    kv_status status = pool->landlord->propose(pool, sequence, snapshot);
+    kv_sequence_release_locked(pool, snapshot);
+    return kv_pool_unlock(pool, status);
+}
+
 kv_status kv_seq_publish(kv_pool *pool, const char *id, void *stream)
 {
     struct kv_sequence *sequence;
     KV_TRY(kv_sequence_find_for_engine(pool, id, &sequence));
     kv_status status = publish(pool, sequence, stream);
+    if (!status && pool->landlord)
+        status = publish_to_landlord(pool, sequence);
     kv_sequence_release(pool, sequence);
     return status;
 }
@@ -86,17 +100,31 @@ static kv_status lock_and_find(kv_pool *pool, const char *id, void *stream, stru
     return KV_OK;
 }
 
+/* An engine can still clean up when its landlord has gone. */
+static kv_status remove_locked(kv_pool *pool, struct kv_sequence *sequence)
+{
+    kv_status status = sequence->is_landlords ? pool->landlord->propose(pool, sequence, NULL) : KV_OK;
+    if (status && status != KV_PEER_LOST && status != KV_NOT_FOUND)
+        return status;
+    kv_sequence_unlist_locked(pool, sequence);
+    if (pool->landlord)
+        pool->landlord->give_back(pool);
+    return KV_OK;
+}
+
 kv_status kv_seq_remove(kv_pool *pool, const char *id, void *stream)
 {
     struct kv_sequence *sequence;
     KV_TRY(lock_and_find(pool, id, stream, &sequence));
-    kv_sequence_unlist_locked(pool, sequence);
-    return kv_pool_unlock(pool, KV_OK);
+    return kv_pool_unlock(pool, remove_locked(pool, sequence));
 }
 
 kv_status kv_pool_clear(kv_pool *pool, void *stream)
 {
     KV_REQUIRE(pool);
+    if (pool->landlord)
+        return kv_fail(KV_UNSUPPORTED,
+                       "an attached engine has only some of the pool's sequences; use kv_client_clear");
     uint64_t moment;
     KV_TRY(kv_timeline_note(pool, stream, &moment));
     pthread_mutex_lock(&pool->lock);
@@ -170,13 +198,16 @@ static kv_pages_info copy_table(const kv_pool *pool, const struct kv_sequence *s
     uint32_t group = pool->layout.group_of[layer];
     const struct kv_extent *extent = &sequence->shape.extent;
     struct kv_share share = kv_sequence_share(pool, &sequence->shape);
-    struct kv_blocks blocks = pool->layout.layers[layer].rows
-                                  ? (struct kv_blocks){.end = kv_range_length(share.layers) > 0}
-                                  : sequence->lists[group].blocks;
+    struct kv_blocks blocks = pool->layout.layers[layer].rows ? (struct kv_blocks){.end = 1}
+                              : sequence->binding ? kv_extent_blocks(extent, &pool->layout, &share, group)
+                                                  : sequence->lists[group].blocks;
     struct kv_view view;
     kv_sequence_view(pool, sequence, &view);
+    if (!kv_range_length(share.layers))
+        blocks = (struct kv_blocks){0};
     if (pages && kv_blocks_count(blocks))
-        memcpy(pages, view.tables[group].pages, kv_min(capacity, kv_blocks_count(blocks)) * sizeof *pages);
+        memcpy(pages, kv_view_table(&view, &pool->layout, layer).pages,
+               kv_min(capacity, kv_blocks_count(blocks)) * sizeof *pages);
     return (kv_pages_info){0,
                            kv_extent_end(extent, &pool->layout.layers[layer]),
                            extent->first[group],

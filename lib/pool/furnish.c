@@ -2,12 +2,6 @@
 
 #include "pool/host_tier.h"
 
-static uint32_t places_of(const struct kv_sequence *sequence, uint32_t shelf)
-{
-    return shelf == KV_STATE_SHELF ? sequence->checkpoint_count
-                                   : kv_blocks_count(sequence->lists[shelf].blocks);
-}
-
 /* An idle page that is shared is no longer there to be taken. */
 static kv_status check_room(kv_pool *pool, const struct kv_furnishing *furnishing, uint32_t shelf,
                             uint32_t *copies)
@@ -15,12 +9,12 @@ static kv_status check_room(kv_pool *pool, const struct kv_furnishing *furnishin
     const struct kv_sequence *sequence = furnishing->sequence;
     const struct kv_pages *pages = kv_pool_shelf(pool, sequence->is_paused, shelf);
     uint64_t needed = 0;
-    if (sequence->is_paused && places_of(sequence, shelf) > pages->total)
+    if (sequence->is_paused && kv_sequence_places(sequence, shelf) > pages->total)
         return kv_fail(KV_TOO_LARGE,
                        "'%s' has %u pages on rank %u, and the whole host tier %u; raise --host-size or "
                        "--host-tokens",
-                       sequence->id, places_of(sequence, shelf), pool->rank, pages->total);
-    for (uint32_t place = 0; place < places_of(sequence, shelf); place++) {
+                       sequence->id, kv_sequence_places(sequence, shelf), pool->rank, pages->total);
+    for (uint32_t place = 0; place < kv_sequence_places(sequence, shelf); place++) {
         struct kv_origin origin = furnishing->find(furnishing->context, shelf, place);
         needed += origin.shared == KV_NO_PAGE || kv_pages_is_idle(pages, origin.shared);
         *copies += origin.copied != KV_NO_PAGE;
@@ -44,7 +38,7 @@ static void claim_origins(kv_pool *pool, struct kv_furnishing *furnishing, uint3
     struct kv_move *move = furnishing->move;
     struct kv_pages *pages = kv_pool_shelf(pool, sequence->is_paused, shelf);
     uint32_t parent = KV_NO_PAGE;
-    for (uint32_t place = 0; place < places_of(sequence, shelf); place++) {
+    for (uint32_t place = 0; place < kv_sequence_places(sequence, shelf); place++) {
         struct kv_origin origin = furnishing->find(furnishing->context, shelf, place);
         origin.use.parent = parent;
         *kv_sequence_page(sequence, shelf, place) = origin.shared;
@@ -67,7 +61,7 @@ static void claim_origins(kv_pool *pool, struct kv_furnishing *furnishing, uint3
 static void take_the_rest(kv_pool *pool, struct kv_sequence *sequence, uint32_t shelf)
 {
     struct kv_pages *pages = kv_pool_shelf(pool, sequence->is_paused, shelf);
-    for (uint32_t place = 0; place < places_of(sequence, shelf); place++)
+    for (uint32_t place = 0; place < kv_sequence_places(sequence, shelf); place++)
         if (*kv_sequence_page(sequence, shelf, place) == KV_NO_PAGE)
             kv_pages_take(pages, kv_sequence_page(sequence, shelf, place), 1);
 }

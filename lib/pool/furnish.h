@@ -14,7 +14,6 @@ struct kv_origin {
 
 #define KV_UNWRITTEN ((struct kv_origin){KV_NO_PAGE, KV_NO_PAGE, {0}})
 
-/* A place is an index into a block table, or into the checkpoints. */
 typedef struct kv_origin kv_origin_finder(const void *context, uint32_t shelf, uint32_t place);
 
 struct kv_furnishing {
@@ -28,11 +27,5 @@ struct kv_furnishing {
 
 /* KV_FULL, and nothing has changed, unless there are pages for all. */
 kv_status kv_furnish_locked(kv_pool *pool, struct kv_furnishing *furnishing);
-
-static inline uint32_t *kv_sequence_page(const struct kv_sequence *sequence, uint32_t shelf, uint32_t place)
-{
-    return shelf == KV_STATE_SHELF ? &sequence->checkpoints[place].page
-                                   : &sequence->lists[shelf].pages[place];
-}
 
 #endif

@@ -1,6 +1,8 @@
 /* Tells the prefix index of the blocks that sequences have written. */
 #include "pool/host_tier.h"
+#include "pool/landlord.h"
 #include "pool/reuse.h"
+#include "pool/tenant.h"
 
 #include <inttypes.h>
 
@@ -143,6 +145,8 @@ kv_status kv_seq_add_token_ids(kv_pool *pool, const char *id, uint64_t first_tok
 
 void kv_pool_forget_all_locked(kv_pool *pool)
 {
+    pool->forgettings++;
+    kv_tenants_tell_locked(pool);
     KV_EACH (node, &pool->listed)
         KV_CONTAINER(node, struct kv_sequence, in_pool)->indexed_tokens = KV_NEVER_INDEXED;
     KV_EACH_SHELF (shelf, pool) {
@@ -156,6 +160,8 @@ kv_status kv_prefix_forget_all(kv_pool *pool)
 {
     KV_REQUIRE(pool);
     pthread_mutex_lock(&pool->lock);
+    if (pool->landlord)
+        return kv_pool_unlock(pool, pool->landlord->forget(pool));
     kv_pool_forget_all_locked(pool);
     return kv_pool_unlock(pool, KV_OK);
 }

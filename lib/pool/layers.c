@@ -83,6 +83,33 @@ kv_status kv_seq_wait_layer(kv_pool *pool, const char *id, uint32_t layer, uint6
     return status;
 }
 
+static kv_status await_inflow(kv_pool *pool, const struct kv_sequence *sequence, struct kv_deadline deadline)
+{
+    for (int64_t began = kv_now();;) {
+        pthread_mutex_lock(&pool->lock);
+        bool has_ended = sequence->inflow == KV_FLOWN;
+        pthread_mutex_unlock(&pool->lock);
+        if (has_ended)
+            return KV_OK;
+        KV_TRY_IN(kv_deadline_check(deadline), "waiting for the receive into '%s'", sequence->id);
+        kv_back_off(began, deadline);
+    }
+}
+
+kv_status kv_seq_wait_receive(kv_pool *pool, const char *id, double timeout, kv_status *outcome)
+{
+    KV_REQUIRE(outcome);
+    int64_t patience;
+    struct kv_sequence *sequence;
+    KV_TRY(kv_duration("timeout", timeout, 0, &patience));
+    KV_TRY(find_unwritten(pool, id, false, &sequence));
+    kv_status status = await_inflow(pool, sequence, kv_deadline_in(patience, -1));
+    if (!status)
+        *outcome = kv_progress_check(sequence->arrived);
+    kv_sequence_release(pool, sequence);
+    return status;
+}
+
 struct listing {
     kv_slot_run *runs;
     size_t capacity;
@@ -115,9 +142,10 @@ static void list_layer(struct listing *listing, const kv_pool *pool, const struc
     struct kv_view view;
     route.scope.tokens.first = kv_min(first_token, KV_MAX_TOKENS);
     kv_sequence_view(pool, sequence, &view);
+    struct kv_table table = kv_view_table(&view, &pool->layout, layer);
     struct kv_runs runs = kv_route_tokens(&route, group);
     for (int run = 0; run < KV_RUNS && kv_range_length(view.share.layers); run++)
-        list_runs(listing, &view.tables[group], kv_deal_slots(paging.deal, runs.of[run]), paging.block);
+        list_runs(listing, &table, kv_deal_slots(paging.deal, runs.of[run]), paging.block);
 }
 
 kv_status kv_seq_get_runs(kv_pool *pool, const char *id, uint32_t layer, uint64_t first_token,

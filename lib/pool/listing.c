@@ -1,7 +1,9 @@
 /* What a pool says of its sequences as a whole. */
 #include "base/json_fields.h"
 #include "base/options.h"
+#include "pool/adopted.h"
 #include "pool/host_tier.h"
+#include "pool/landlord.h"
 
 #include <kv/prefix.h>
 #include <stdlib.h>
@@ -94,6 +96,8 @@ json_t *kv_pool_list(kv_pool *pool)
         json_t *seq = kv_shape_to_json(&sequence->shape, sequence->id);
         if (sequence->is_paused)
             seq = kv_json_with(seq, "paused", json_true());
+        else if (sequence->binding)
+            seq = kv_json_with_count(seq, "blocks", sequence->binding->pages);
         else if (holders)
             seq = with_sharing(seq, sequence, group, holders);
         list = kv_json_pushed(list, seq);
@@ -118,17 +122,38 @@ static struct tally count_pages(kv_pool *pool, bool on_host)
         const struct kv_pages *pages = kv_pool_shelf(pool, on_host, shelf);
         uint32_t spare = kv_pages_spare(pages);
         tally.total += pages->total;
-        tally.used += pages->total - pages->free_count - spare;
+        tally.used += pages->total - pages->absent_count - pages->free_count - spare;
         tally.cached += spare;
         tally.evicted += pages->evictions;
     }
+    if (pool->adopted) /* bound sequences may have blocks in common */
+        tally.used = kv_min(tally.total, tally.used + pool->adopted->bound_pages);
     return tally;
+}
+
+/* The landlord counts the free pages that it has lent as used. */
+static kv_status ask_landlord(kv_pool *pool, struct kv_occupancy *occupancy)
+{
+    pthread_mutex_lock(&pool->lock);
+    kv_timeline_advance(pool);
+    kv_status status = pool->landlord->survey(pool, occupancy);
+    KV_EACH_SHELF (shelf, pool) {
+        uint32_t unused = status ? 0 : kv_pool_shelf(pool, false, shelf)->free_count;
+        occupancy->free[shelf] += unused;
+        occupancy->used -= unused;
+    }
+    return kv_pool_unlock(pool, status);
 }
 
 kv_status kv_pool_get_reuse_info(kv_pool *pool, kv_reuse_info *info)
 {
     KV_REQUIRE(pool);
     KV_REQUIRE(info);
+    struct kv_occupancy occupancy = {0};
+    if (pool->landlord) {
+        KV_TRY(ask_landlord(pool, &occupancy));
+        return kv_options_write(info, &occupancy.reuse, sizeof occupancy.reuse);
+    }
     pthread_mutex_lock(&pool->lock);
     struct tally own = count_pages(pool, false);
     struct tally host = pool->tier ? count_pages(pool, true) : (struct tally){0};
@@ -153,7 +178,8 @@ void kv_pool_get_usage(kv_pool *pool, uint64_t *pages_total, uint64_t *pages_use
     struct tally tally = count_pages(pool, false);
     pthread_mutex_unlock(&pool->lock);
     *pages_total = tally.total;
-    *pages_used = tally.used;
+    struct kv_occupancy occupancy = {0};
+    *pages_used = pool->landlord && !ask_landlord(pool, &occupancy) ? occupancy.used : tally.used;
 }
 
 kv_status kv_pool_get_info(kv_pool *pool, kv_pool_info *info)
@@ -174,18 +200,35 @@ kv_status kv_pool_get_info(kv_pool *pool, kv_pool_info *info)
     return kv_options_write(info, &found, sizeof found);
 }
 
+static uint64_t count_free(kv_pool *pool, uint32_t shelf)
+{
+    const struct kv_pages *pages = kv_pool_shelf(pool, false, shelf);
+    pthread_mutex_lock(&pool->lock);
+    kv_timeline_advance(pool);
+    uint64_t count = pages->free_count + kv_pages_spare(pages);
+    pthread_mutex_unlock(&pool->lock);
+    return count;
+}
+
+void kv_pool_survey(kv_pool *pool, struct kv_occupancy *occupancy)
+{
+    *occupancy = (struct kv_occupancy){.reuse.size = sizeof occupancy->reuse};
+    kv_pool_get_reuse_info(pool, &occupancy->reuse);
+    kv_pool_get_usage(pool, &(uint64_t){0}, &occupancy->used);
+    KV_EACH_SHELF (shelf, pool)
+        occupancy->free[shelf] = count_free(pool, shelf);
+}
+
 kv_status kv_pool_get_free_pages(kv_pool *pool, uint32_t layer, uint64_t *free_pages, uint64_t *total)
 {
     KV_REQUIRE(free_pages);
     KV_TRY(kv_pool_find_layer(pool, layer, &layer));
-    const struct kv_pages *pages = pool->layout.layers[layer].kind == KV_LAYER_STATE
-                                       ? &pool->states
-                                       : &pool->pages[pool->layout.group_of[layer]];
-    pthread_mutex_lock(&pool->lock);
-    kv_timeline_advance(pool);
-    *free_pages = pages->free_count + kv_pages_spare(pages);
-    pthread_mutex_unlock(&pool->lock);
+    uint32_t shelf = kv_shelf_of_group(pool, pool->layout.group_of[layer]);
+    struct kv_occupancy occupancy = {0};
+    if (pool->landlord)
+        KV_TRY(ask_landlord(pool, &occupancy));
+    *free_pages = pool->landlord ? occupancy.free[shelf] : count_free(pool, shelf);
     if (total)
-        *total = pages->total;
+        *total = kv_pool_shelf(pool, false, shelf)->total;
     return KV_OK;
 }

@@ -34,6 +34,16 @@ kv_status kv_pages_add_index(struct kv_pages *pages, enum kv_eviction eviction, 
     return kv_index_create((uint32_t)count, eviction, &pages->index);
 }
 
+kv_status kv_pages_make_absent(struct kv_pages *pages, bool lists_departures)
+{
+    for (uint32_t id = 0; id < pages->total; id++)
+        pages->flags[id].is_absent = true;
+    pages->absent_count = pages->total;
+    pages->free_count = 0;
+    pages->departed = lists_departures ? calloc((size_t)pages->total + 1, sizeof *pages->departed) : NULL;
+    return lists_departures && !pages->departed ? kv_fail_memory() : KV_OK;
+}
+
 void kv_pages_destroy(struct kv_pages *pages)
 {
     if (pages->index)
@@ -41,6 +51,7 @@ void kv_pages_destroy(struct kv_pages *pages)
     free(pages->free);
     free(pages->references);
     free(pages->flags);
+    free(pages->departed);
     free(pages->used_until);
     free(pages->retiring);
     free(pages->cached);
@@ -87,6 +98,14 @@ static bool is_in_engines_use(const struct kv_pages *pages, uint32_t id)
     return pages->used_until && pages->used_until[id] > pages->passed;
 }
 
+static void depart(struct kv_pages *pages, uint32_t id)
+{
+    pages->flags[id] = (struct kv_page_flags){.is_absent = true};
+    pages->absent_count++;
+    if (pages->departed)
+        pages->departed[pages->departed_count++] = id;
+}
+
 /* For a page without references that is in no queue. */
 static void put_away(struct kv_pages *pages, uint32_t id)
 {
@@ -97,6 +116,8 @@ static void put_away(struct kv_pages *pages, uint32_t id)
             pages->has_cached_retiring = true;
             pthread_cond_signal(pages->saver);
         }
+    } else if (pages->flags[id].is_leaving) {
+        depart(pages, id);
     } else if (!kv_pages_key(pages, id)) {
         pages->free[pages->free_count++] = id;
     } else if (pages->saver && !pages->flags[id].is_saved) {
@@ -118,6 +139,42 @@ void kv_pages_release(struct kv_pages *pages, const uint32_t *ids, size_t count,
     for (size_t i = count; i-- > 0;)
         if (--pages->references[ids[i]] == 0 && !pages->flags[ids[i]].waits)
             put_away(pages, ids[i]);
+}
+
+void kv_pages_admit(struct kv_pages *pages, uint32_t id)
+{
+    if (pages->flags[id].is_absent) {
+        pages->absent_count--;
+        pages->free[pages->free_count++] = id;
+    }
+    pages->flags[id].is_absent = pages->flags[id].is_leaving = false;
+}
+
+void kv_pages_host(struct kv_pages *pages, uint32_t id)
+{
+    pages->absent_count -= pages->flags[id].is_absent;
+    pages->flags[id].is_absent = false;
+    pages->flags[id].is_leaving = true;
+    pages->references[id]++;
+}
+
+void kv_pages_dismiss(struct kv_pages *pages, const uint32_t *ids, size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        pages->flags[ids[i]].is_leaving = !pages->flags[ids[i]].is_absent;
+    uint32_t kept = 0;
+    for (uint32_t i = 0; i < pages->free_count; i++)
+        if (pages->flags[pages->free[i]].is_leaving)
+            depart(pages, pages->free[i]);
+        else
+            pages->free[kept++] = pages->free[i];
+    pages->free_count = kept;
+}
+
+void kv_pages_dismiss_free(struct kv_pages *pages, uint32_t kept)
+{
+    while (pages->free_count > kept)
+        depart(pages, pages->free[--pages->free_count]);
 }
 
 void kv_pages_pass(struct kv_pages *pages, uint64_t moment)

@@ -1,7 +1,9 @@
 /* The reference-counted pages of one group, in one tier. The pool's lock guards them.
  *
  * A page that loses its last reference may wait first: on a GPU, until the engine's work on it is done; and
- * if it is cached, until the host tier has a copy. Then a cached page is idle, and any other is free. */
+ * if it is cached, until the host tier has a copy. Then a cached page is idle, and any other is free.
+ *
+ * An attached or an adopted pool has only the pages that their owner has lent it. The others are absent. */
 #ifndef KV_POOL_PAGES_H
 #define KV_POOL_PAGES_H
 
@@ -20,6 +22,8 @@ struct kv_cached_page {
 struct kv_page_flags {
     bool waits; /* it is in one of the two queues, though it may have got a reference since */
     bool is_saved;
+    bool is_absent;
+    bool is_leaving; /* its owner may be reading it, and gets it back in place of the free list */
 };
 
 struct kv_pages {
@@ -28,6 +32,10 @@ struct kv_pages {
     uint32_t *free;       /* a stack */
     uint32_t *references; /* and one more, for a page that is never free */
     struct kv_page_flags *flags;
+
+    uint32_t absent_count;
+    uint32_t departed_count;
+    uint32_t *departed; /* those that have left and that the owner must be told of; or NULL */
 
     /* Only on a GPU. */
     uint64_t *used_until;
@@ -53,6 +61,7 @@ struct kv_pages {
 /* The pages are to be destroyed even after a failure of these. */
 kv_status kv_pages_init(struct kv_pages *pages, uint32_t total, bool on_gpu);
 kv_status kv_pages_add_index(struct kv_pages *pages, enum kv_eviction eviction, pthread_cond_t *saver);
+kv_status kv_pages_make_absent(struct kv_pages *pages, bool lists_departures);
 void kv_pages_destroy(struct kv_pages *pages);
 
 /* Those that can be taken now. */
@@ -73,6 +82,16 @@ static inline bool kv_pages_is_idle(const struct kv_pages *pages, uint32_t id)
 void kv_pages_take(struct kv_pages *pages, uint32_t *ids, size_t count);
 void kv_pages_share(struct kv_pages *pages, const uint32_t *ids, size_t count);
 void kv_pages_release(struct kv_pages *pages, const uint32_t *ids, size_t count, uint64_t used_until);
+
+/* Makes an absent page free, and lets one that is leaving stay. */
+void kv_pages_admit(struct kv_pages *pages, uint32_t id);
+
+/* Gives a reference to a page that may be absent, and that is to leave after its last. */
+void kv_pages_host(struct kv_pages *pages, uint32_t id);
+
+/* Makes these leave: at once if they are free, and else when they would be. */
+void kv_pages_dismiss(struct kv_pages *pages, const uint32_t *ids, size_t count);
+void kv_pages_dismiss_free(struct kv_pages *pages, uint32_t kept);
 
 /* Frees those that have retired by this moment. */
 void kv_pages_pass(struct kv_pages *pages, uint64_t moment);

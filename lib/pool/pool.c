@@ -3,8 +3,10 @@
 #include "base/machine.h"
 #include "base/options.h"
 #include "layout/capacity.h"
+#include "pool/adopted.h"
 #include "pool/arena.h"
 #include "pool/host_tier.h"
+#include "pool/landlord.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -48,7 +50,7 @@ static kv_status parse_eviction(const char *name, enum kv_eviction *eviction)
     return KV_OK;
 }
 
-static kv_status check_options(const kv_layout *layout, const kv_pool_options *options, struct kv_room *room)
+static kv_status check_options(const kv_layout *layout, const kv_pool_options *options)
 {
     KV_TRY(check_states_are_known(layout));
     if (layout->group_count == 0)
@@ -58,8 +60,7 @@ static kv_status check_options(const kv_layout *layout, const kv_pool_options *o
         return kv_fail(KV_INVALID, "rank is %u, but the layout has %u ranks", options->rank,
                        kv_layout_ranks(layout));
     KV_TRY(parse_eviction(options->eviction, &(enum kv_eviction){0}));
-    KV_TRY(kv_capacity_staging(layout, options->capacity, options->rank, &(uint32_t){0}));
-    return kv_capacity_room(layout, options->capacity, room);
+    return kv_capacity_staging(layout, options->capacity, options->rank, &(uint32_t){0});
 }
 
 kv_status kv_pool_check(const kv_layout *layout, const kv_pool_options *options)
@@ -69,7 +70,8 @@ kv_status kv_pool_check(const kv_layout *layout, const kv_pool_options *options)
     KV_READ_OPTIONS(given, options);
     struct kv_room room;
     bool on_host;
-    KV_TRY(check_options(layout, &given, &room));
+    KV_TRY(check_options(layout, &given));
+    KV_TRY(kv_capacity_room(layout, given.capacity, &room));
     KV_TRY(kv_device_foresee(given.device, &on_host));
     uint64_t bytes = on_host ? kv_room_bytes(layout, &room) : 0;
     KV_TRY(check_memory("the pool", bytes, "host", kv_available_memory()));
@@ -77,17 +79,18 @@ kv_status kv_pool_check(const kv_layout *layout, const kv_pool_options *options)
     return kv_host_tier_check_memory(kv_room_bytes(layout, &room), bytes);
 }
 
-static kv_status allocate_pages(kv_pool *pool)
+static kv_status allocate_memory(kv_pool *pool)
 {
-    pool->planes = calloc(kv_max(1, kv_range_length(pool->share.layers)), sizeof *pool->planes);
-    if (!pool->planes)
-        return kv_fail_memory();
     uint64_t bytes = kv_arena_lay_out(&pool->layout, &pool->share, pool->room.pages, pool->planes);
     KV_TRY(check_memory("this rank", bytes, pool->device.gpu ? "GPU" : "host",
                         pool->device.ops->available(&pool->device)));
     KV_TRY(pool->device.ops->allocate(&pool->device, bytes, &pool->memory));
     kv_arena_place(&pool->share, pool->memory.base, pool->planes);
+    return KV_OK;
+}
 
+kv_status kv_pool_add_shelves(kv_pool *pool)
+{
     struct kv_holding holding;
     kv_holding_of(&pool->layout, &pool->share, &holding);
     for (uint32_t group = 0; group < pool->layout.group_count; group++) {
@@ -105,7 +108,6 @@ static kv_status allocate_pages(kv_pool *pool)
 
 static kv_status add_indexes(kv_pool *pool)
 {
-    pool->has_encoder = kv_layout_has(&pool->layout, KV_LAYER_CROSS);
     if (!pool->layout.block_reuse)
         return KV_OK;
     pool->grain = (uint32_t)kv_min(kv_reuse_grain(&pool->layout), KV_MAX_TOKENS);
@@ -120,29 +122,66 @@ static kv_status add_indexes(kv_pool *pool)
     return KV_OK;
 }
 
-static kv_status set_up(kv_pool *pool, const kv_layout *layout, const kv_pool_options *options)
+static kv_status open_device(kv_pool *pool, const kv_pool_options *options)
 {
-    pool->memory.fd = -1;
-    pthread_mutex_init(&pool->lock, NULL);
-    kv_list_init(&pool->listed);
-    kv_timeline_init(&pool->timeline);
-
-    KV_TRY(check_options(layout, options, &pool->room));
-    pool->layout = *layout;
-    pool->rank = options->rank;
-    pool->share = kv_share_of(layout, options->rank);
-
+    const kv_layout *layout = &pool->layout;
     uint32_t ranks_at_work = kv_layout_ranks(layout) / layout->dp_size;
     unsigned threads = options->threads ? options->threads : kv_default_threads(ranks_at_work);
     struct kv_device_request request = {options->device, options->rank, threads, options->multiprocessors};
     KV_TRY(kv_device_open(&pool->device, &request));
     pool->staging_units = KV_DEFAULT_STAGING_UNITS * (pool->device.gpu ? 4 : 1);
-    KV_TRY(kv_capacity_staging(layout, options->capacity, options->rank, &pool->staging_units));
-    KV_TRY(parse_eviction(options->eviction, &pool->eviction));
-    KV_TRY(allocate_pages(pool));
-    KV_TRY(kv_host_tier_create(pool, options->capacity));
-    KV_TRY(add_indexes(pool));
-    return kv_mover_start(pool);
+    return kv_capacity_staging(layout, options->capacity, options->rank, &pool->staging_units);
+}
+
+kv_status kv_pool_open(const kv_layout *layout, const kv_pool_options *options, kv_pool **pool)
+{
+    *pool = NULL;
+    KV_TRY(check_options(layout, options));
+    kv_pool *made = *pool = calloc(1, sizeof *made);
+    if (!made)
+        return kv_fail_memory();
+    made->memory.fd = -1;
+    pthread_mutex_init(&made->lock, NULL);
+    kv_list_init(&made->listed);
+    kv_list_init(&made->tenants);
+    kv_list_init(&made->proposals);
+    kv_timeline_init(&made->timeline);
+
+    made->layout = *layout;
+    made->layout.fixed_scales = false;
+    made->rank = options->rank;
+    made->share = kv_share_of(&made->layout, options->rank);
+    made->has_encoder = kv_layout_has(layout, KV_LAYER_CROSS);
+    made->planes = calloc(kv_max(1, kv_range_length(made->share.layers)), sizeof *made->planes);
+    if (!made->planes)
+        return kv_fail_memory();
+    KV_TRY(parse_eviction(options->eviction, &made->eviction));
+    return open_device(made, options);
+}
+
+kv_status kv_pool_deliver(kv_pool *made, kv_status status, kv_pool **pool)
+{
+    struct kv_failure failure = {0};
+    kv_failure_keep(&failure, status);
+    if (status)
+        kv_pool_destroy(made);
+    else
+        *pool = made;
+    return kv_failure_raise(&failure);
+}
+
+static kv_status create(const kv_layout *layout, const kv_pool_options *options, kv_pool **pool)
+{
+    struct kv_room room;
+    KV_TRY(check_options(layout, options));
+    KV_TRY(kv_capacity_room(layout, options->capacity, &room));
+    KV_TRY(kv_pool_open(layout, options, pool));
+    (*pool)->room = room;
+    KV_TRY(allocate_memory(*pool));
+    KV_TRY(kv_pool_add_shelves(*pool));
+    KV_TRY(kv_host_tier_create(*pool, options->capacity));
+    KV_TRY(add_indexes(*pool));
+    return kv_mover_start(*pool);
 }
 
 kv_status kv_pool_create(const kv_layout *layout, const kv_pool_options *options, kv_pool **pool)
@@ -151,26 +190,22 @@ kv_status kv_pool_create(const kv_layout *layout, const kv_pool_options *options
     KV_REQUIRE(pool);
     kv_pool_options given;
     KV_READ_OPTIONS(given, options);
-
-    kv_pool *created = calloc(1, sizeof *created);
-    if (!created)
-        return kv_fail_memory();
-    kv_status status = set_up(created, layout, &given);
-    if (status)
-        kv_pool_destroy(created);
-    else
-        *pool = created;
-    return status;
+    kv_pool *made = NULL;
+    kv_status status = create(layout, &given, &made);
+    return kv_pool_deliver(made, status, pool);
 }
 
 void kv_pool_destroy(kv_pool *pool)
 {
     if (!pool)
         return;
+    if (pool->landlord)
+        pool->landlord->leave(pool);
     kv_mover_stop(pool);
     kv_pool_unlist_all(pool, true);
     kv_timeline_destroy(pool);
     kv_host_tier_destroy(pool);
+    kv_adopted_destroy(pool);
     kv_pages_destroy(&pool->states);
     for (uint32_t group = 0; group < KV_MAX_GROUPS; group++)
         kv_pages_destroy(&pool->pages[group]);
@@ -182,6 +217,11 @@ void kv_pool_destroy(kv_pool *pool)
     free(pool);
 }
 
+const kv_layout *kv_pool_layout(const kv_pool *pool)
+{
+    return pool ? &pool->layout : NULL;
+}
+
 struct kv_pages *kv_pool_shelf(kv_pool *pool, bool on_host, uint32_t shelf)
 {
     return on_host                   ? &pool->tier->shelves[shelf]
@@ -189,17 +229,21 @@ struct kv_pages *kv_pool_shelf(kv_pool *pool, bool on_host, uint32_t shelf)
                                      : &pool->pages[shelf];
 }
 
-kv_status kv_pool_check_free(const kv_pool *pool, const struct kv_pages *pages, uint64_t needed,
-                             const char *id)
+kv_status kv_pool_check_free(kv_pool *pool, const struct kv_pages *pages, uint64_t needed, const char *id)
 {
     if (needed <= kv_pages_available(pages))
         return KV_OK;
+    if (pool->landlord)
+        return pool->landlord->borrow(
+            pool, pages == &pool->states ? KV_STATE_SHELF : (uint32_t)(pages - pool->pages),
+            needed - pages->free_count, id);
     bool on_host =
         pool->tier && (uintptr_t)pages - (uintptr_t)pool->tier->shelves < sizeof pool->tier->shelves;
     bool of_states = pages == (on_host ? &pool->tier->shelves[KV_STATE_SHELF] : &pool->states);
-    return kv_fail(KV_FULL, "the %s is full: '%s' needs %" PRIu64 " %s on rank %u, and %u of %u are free",
+    return kv_fail(KV_FULL, "the %s is full: '%s' needs %" PRIu64 " %s on rank %u, and %u of %u are free%s",
                    on_host ? "host tier" : "pool", id, needed, of_states ? "recurrent states" : "pages",
-                   pool->rank, kv_pages_available(pages), pages->total);
+                   pool->rank, kv_pages_available(pages), pages->total - pages->absent_count,
+                   pool->adopted ? "; it has only the blocks that its engine has lent it" : "");
 }
 
 kv_status kv_pool_find_layer(const kv_pool *pool, uint32_t name, uint32_t *layer)

@@ -6,11 +6,9 @@
 #include "pool/sequence.h"
 #include "pool/timeline.h"
 
-/* A shelf is the pages of one group, or after those the states, in either tier. */
-#define KV_STATE_SHELF KV_MAX_GROUPS
-#define KV_SHELVES (KV_STATE_SHELF + 1)
-
+struct kv_adopted;
 struct kv_host_tier;
+struct kv_landlord;
 
 struct kv_pool {
     kv_layout layout;
@@ -27,7 +25,9 @@ struct kv_pool {
     bool has_encoder;
     uint32_t grain; /* of reuse, in tokens; 0 in a pool without it */
     enum kv_eviction eviction;
-    struct kv_host_tier *tier; /* or NULL */
+    struct kv_host_tier *tier; /* each of these three may be NULL */
+    struct kv_adopted *adopted;
+    struct kv_landlord *landlord; /* of an attached pool */
 
     pthread_mutex_t lock; /* guards what follows, and the sequences */
     struct kv_pages pages[KV_MAX_GROUPS];
@@ -39,6 +39,9 @@ struct kv_pool {
     uint64_t next_edition;
     uint64_t sought_tokens;
     uint64_t reused_tokens;
+    uint64_t forgettings;     /* of the prefix cache */
+    struct kv_list tenants;   /* engines that have attached to this pool */
+    struct kv_list proposals; /* theirs, oldest first */
 };
 
 static inline uint32_t kv_group_from(uint64_t bits, uint32_t first)
@@ -56,11 +59,24 @@ static inline uint32_t kv_group_from(uint64_t bits, uint32_t first)
     for (uint32_t shelf = kv_shelf_from(pool, 0); shelf < KV_SHELVES; shelf = kv_shelf_from(pool, shelf + 1))
 /* NOLINTEND(bugprone-macro-parentheses) */
 
+static inline uint32_t kv_shelf_of_group(const kv_pool *pool, uint32_t group)
+{
+    return kv_group_layer(&pool->layout, group)->kind == KV_LAYER_STATE ? KV_STATE_SHELF : group;
+}
+
 static inline uint32_t kv_shelf_from(const kv_pool *pool, uint32_t first)
 {
     uint32_t shelf = kv_group_from(pool->paged_groups, first);
     return shelf < KV_STATE_SHELF || (pool->has_states && first <= KV_STATE_SHELF) ? shelf : KV_SHELVES;
 }
+
+/* How each kind of pool is made. The first leaves it without memory, and to be destroyed even after a
+ * failure. The second needs its `room`. */
+kv_status kv_pool_open(const kv_layout *layout, const kv_pool_options *options, kv_pool **pool);
+kv_status kv_pool_add_shelves(kv_pool *pool);
+
+/* Gives the caller a pool whose making has succeeded, and destroys any other. */
+kv_status kv_pool_deliver(kv_pool *made, kv_status status, kv_pool **pool);
 
 struct kv_pages *kv_pool_shelf(kv_pool *pool, bool on_host, uint32_t shelf);
 
@@ -75,9 +91,8 @@ static inline kv_status kv_pool_unlock(kv_pool *pool, kv_status status)
 kv_status kv_pool_find_layer(const kv_pool *pool, uint32_t name, uint32_t *layer);
 kv_status kv_pool_find_state(const kv_pool *pool, uint32_t name, uint32_t *layer);
 
-/* The caller holds the lock. KV_FULL unless that many are available. */
-kv_status kv_pool_check_free(const kv_pool *pool, const struct kv_pages *pages, uint64_t needed,
-                             const char *id);
+/* The caller holds the lock. KV_FULL unless that many are available, or an attached pool can borrow them. */
+kv_status kv_pool_check_free(kv_pool *pool, const struct kv_pages *pages, uint64_t needed, const char *id);
 
 /* Whether this is the first rank of its attention DP group. */
 static inline bool kv_pool_speaks_for_group(const kv_pool *pool)

@@ -10,7 +10,7 @@
  * gone, and whose stream is still reading it. */
 static inline bool kv_page_is_shared(const struct kv_pages *pages, uint32_t id)
 {
-    return pages->references[id] > 1 ||
+    return pages->references[id] > 1 || pages->flags[id].is_leaving ||
            (pages->used_until && pages->used_until[id] > pages->passed && kv_pages_key(pages, id));
 }
 

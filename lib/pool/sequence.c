@@ -1,5 +1,8 @@
 /* Making, finding and freeing sequences. */
+#include "pool/adopted.h"
+#include "pool/landlord.h"
 #include "pool/reuse.h"
+#include "pool/tenant.h"
 
 #include <inttypes.h>
 #include <search.h>
@@ -11,7 +14,7 @@ static int compare_ids(const void *a, const void *b)
     return strcmp(a, b);
 }
 
-static struct kv_sequence *lookup(kv_pool *pool, const char *id)
+struct kv_sequence *kv_sequence_listed_as(kv_pool *pool, const char *id)
 {
     void *const *node = tfind(id, &pool->by_id, compare_ids);
     return node ? *node : NULL;
@@ -63,19 +66,22 @@ static kv_status allocate_lists(const kv_pool *pool, struct kv_sequence *sequenc
 }
 
 /* The lists and the checkpoints follow the struct in the same allocation. */
-kv_status kv_sequence_allocate(kv_pool *pool, const char *id, const struct kv_shape *shape,
-                               struct kv_sequence **sequence)
+kv_status kv_sequence_allocate_bound(kv_pool *pool, const char *id, const struct kv_shape *shape,
+                                     struct kv_binding *binding, struct kv_sequence **sequence)
 {
     size_t list_bytes = pool->layout.group_count * sizeof(struct kv_page_list);
     size_t checkpoints = pool->has_states ? pool->room.history + 1 : 0;
     struct kv_sequence *made = malloc(sizeof *made + list_bytes + checkpoints * sizeof *made->checkpoints);
     if (!made)
         return kv_fail_memory();
-    *made = (struct kv_sequence){
-        .references = 1, .prompt_tokens = (uint32_t)shape->extent.tokens, .shape = *shape};
+    *made = (struct kv_sequence){.references = 1,
+                                 .prompt_tokens = (uint32_t)shape->extent.tokens,
+                                 .shape = *shape,
+                                 .binding = binding};
     memset(made->lists, 0, list_bytes);
     kv_copy_text(made->id, sizeof made->id, id);
     kv_list_init(&made->in_pool);
+    kv_list_init(&made->holds);
     made->checkpoints = (struct kv_checkpoint *)(void *)(made->lists + pool->layout.group_count);
     made->shape.ids = (struct kv_ids){0};
 
@@ -89,24 +95,44 @@ kv_status kv_sequence_allocate(kv_pool *pool, const char *id, const struct kv_sh
     return status;
 }
 
+kv_status kv_sequence_allocate(kv_pool *pool, const char *id, const struct kv_shape *shape,
+                               struct kv_sequence **sequence)
+{
+    if (shape->dp_rank == pool->share.dp_rank)
+        KV_TRY(kv_adopted_check_length(pool, shape->extent.tokens));
+    return kv_sequence_allocate_bound(pool, id, shape, NULL, sequence);
+}
+
 static kv_status check_id_is_free(kv_pool *pool, const char *id)
 {
-    const struct kv_sequence *namesake = lookup(pool, id);
+    const struct kv_sequence *namesake = kv_sequence_listed_as(pool, id);
     if (namesake && (namesake->published || namesake->by_engine))
         return kv_fail(KV_EXISTS, "the sequence '%s' exists already; remove it, or choose another id", id);
     return namesake ? kv_fail(KV_BUSY, "another transfer is bringing in a sequence '%s'", id) : KV_OK;
 }
 
-kv_status kv_sequence_list_locked(kv_pool *pool, struct kv_sequence *sequence)
+static void enter(kv_pool *pool, struct kv_sequence *sequence)
 {
-    KV_TRY(check_id_is_free(pool, sequence->id));
-    if (!tsearch(sequence, &pool->by_id, compare_ids))
-        return kv_fail_memory();
     kv_list_append(&pool->listed, &sequence->in_pool);
     sequence->is_listed = true;
     sequence->references++;
     sequence->serial = pool->next_serial++;
+}
+
+kv_status kv_sequence_insert_locked(kv_pool *pool, struct kv_sequence *sequence)
+{
+    KV_TRY(check_id_is_free(pool, sequence->id));
+    if (!tsearch(sequence, &pool->by_id, compare_ids))
+        return kv_fail_memory();
+    enter(pool, sequence);
     return KV_OK;
+}
+
+kv_status kv_sequence_list_locked(kv_pool *pool, struct kv_sequence *sequence)
+{
+    if (pool->landlord)
+        KV_TRY(pool->landlord->check_id(pool, sequence->id));
+    return kv_sequence_insert_locked(pool, sequence);
 }
 
 struct reserving {
@@ -175,23 +201,25 @@ kv_status kv_sequence_reserve_for_engine(kv_pool *pool, const char *id, const st
 
 kv_status kv_sequence_look_up_locked(kv_pool *pool, const char *id, struct kv_sequence **sequence)
 {
-    *sequence = id ? lookup(pool, id) : NULL;
+    *sequence = NULL;
+    if (pool->landlord && id)
+        KV_TRY(pool->landlord->fetch(pool, id));
+    *sequence = id ? kv_sequence_listed_as(pool, id) : NULL;
     if (*sequence && ((*sequence)->published || (*sequence)->by_engine))
         return KV_OK;
     return kv_never_ok(id ? kv_fail(KV_NOT_FOUND, "there is no sequence '%.300s'", id)
                           : kv_fail(KV_INVALID, "a sequence id is NULL"));
 }
 
-/* With `reserved`, finds that hidden sequence; without, a published one, or for an engine also one of its
- * own. */
-static kv_status find(kv_pool *pool, const char *id, const struct kv_nonce *reserved, bool for_engine,
+/* With `reserved`, finds that hidden sequence, and without it a published one. */
+static kv_status find(kv_pool *pool, const char *id, const struct kv_nonce *reserved,
                       struct kv_sequence **sequence)
 {
     pthread_mutex_lock(&pool->lock);
-    struct kv_sequence *found = lookup(pool, id);
+    struct kv_sequence *found = kv_sequence_listed_as(pool, id);
     bool wanted = found && (reserved ? !found->published && !found->by_engine &&
                                            kv_nonce_equal(found->origin, *reserved)
-                                     : found->published || (for_engine && found->by_engine));
+                                     : found->published);
     if (wanted)
         found->references++;
     pthread_mutex_unlock(&pool->lock);
@@ -205,20 +233,27 @@ static kv_status find(kv_pool *pool, const char *id, const struct kv_nonce *rese
 
 kv_status kv_sequence_find(kv_pool *pool, const char *id, struct kv_sequence **sequence)
 {
-    return find(pool, id, NULL, false, sequence);
+    return find(pool, id, NULL, sequence);
 }
 
 kv_status kv_sequence_find_for_engine(kv_pool *pool, const char *id, struct kv_sequence **sequence)
 {
     KV_REQUIRE(pool);
     KV_REQUIRE(id);
-    return find(pool, id, NULL, true, sequence);
+    struct kv_sequence *found;
+    pthread_mutex_lock(&pool->lock);
+    kv_status status = kv_sequence_look_up_locked(pool, id, &found);
+    if (!status) {
+        found->references++;
+        *sequence = found;
+    }
+    return kv_pool_unlock(pool, status);
 }
 
 kv_status kv_sequence_find_reserved(kv_pool *pool, const char *id, struct kv_nonce origin,
                                     struct kv_sequence **sequence)
 {
-    return find(pool, id, &origin, false, sequence);
+    return find(pool, id, &origin, sequence);
 }
 
 kv_status kv_sequence_stand_for(kv_pool *pool, const char *id, const struct kv_shape *shape,
@@ -247,6 +282,7 @@ void kv_sequence_release_locked(kv_pool *pool, struct kv_sequence *sequence)
                          &sequence->checkpoints[i].page, 1, sequence->used_until);
     for (uint32_t i = 0; pool->has_states && i < sequence->tree.count; i++)
         kv_pages_release(&pool->states, &sequence->tree.nodes[i].state, 1, sequence->used_until);
+    kv_binding_release_locked(pool, sequence->binding);
     free_parts(pool, sequence);
     if (!sequence->mentions)
         free(sequence);
@@ -275,19 +311,32 @@ void kv_sequence_publish(kv_pool *pool, struct kv_sequence *sequence)
     pthread_mutex_unlock(&pool->lock);
 }
 
-void kv_sequence_unlist_locked(kv_pool *pool, struct kv_sequence *sequence)
+static void leave(kv_pool *pool, struct kv_sequence *sequence)
 {
-    if (!sequence->is_listed)
-        return;
     if (sequence->is_open) {
         kv_progress_fail(sequence->written,
                          kv_fail(KV_CANCELLED, "the engine has removed '%s'", sequence->id));
         kv_progress_fail(sequence->arrived, KV_CANCELLED);
     }
-    tdelete(sequence, &pool->by_id, compare_ids);
     kv_list_remove(&sequence->in_pool);
     sequence->is_listed = false;
+    kv_holds_end_locked(pool, sequence);
     kv_sequence_release_locked(pool, sequence);
+}
+
+void kv_sequence_unlist_locked(kv_pool *pool, struct kv_sequence *sequence)
+{
+    if (!sequence->is_listed)
+        return;
+    tdelete(sequence, &pool->by_id, compare_ids);
+    leave(pool, sequence);
+}
+
+void kv_sequence_replace_locked(kv_pool *pool, struct kv_sequence *old, struct kv_sequence *sequence)
+{
+    *(void **)tfind(old, &pool->by_id, compare_ids) = sequence;
+    enter(pool, sequence);
+    leave(pool, old);
 }
 
 void kv_sequence_unlist(kv_pool *pool, struct kv_sequence *sequence)
@@ -311,7 +360,7 @@ void kv_pool_unlist_all(kv_pool *pool, bool hidden_too)
 uint64_t kv_sequence_bytes_written(kv_pool *pool, const char *id)
 {
     pthread_mutex_lock(&pool->lock);
-    const struct kv_sequence *found = lookup(pool, id);
+    const struct kv_sequence *found = kv_sequence_listed_as(pool, id);
     uint64_t bytes = found ? found->bytes_written : 0;
     pthread_mutex_unlock(&pool->lock);
     return bytes;

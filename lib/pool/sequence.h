@@ -19,6 +19,10 @@
 
 #define KV_NEVER_INDEXED UINT32_MAX
 
+/* A shelf is the pages of one group, or after those the states, in either tier. */
+#define KV_STATE_SHELF KV_MAX_GROUPS
+#define KV_SHELVES (KV_STATE_SHELF + 1)
+
 /* One group's block table. During a step and under a tree it has more blocks than the extent needs. */
 struct kv_page_list {
     uint32_t *pages;
@@ -43,6 +47,8 @@ enum kv_user { KV_NO_USER, KV_A_STEP, KV_A_WRITE, KV_A_RECEIVE, KV_A_CLIENT };
 
 /* A receive into an engine's reserved tokens. Only one is ever begun for them. */
 enum kv_inflow { KV_NO_INFLOW, KV_FLOWING, KV_FLOWN };
+
+struct kv_binding;
 
 struct kv_sequence {
     char id[KV_LABEL_BYTES]; /* first, so that an id can stand for a sequence in a search */
@@ -84,6 +90,11 @@ struct kv_sequence {
     struct kv_progress *arrived;
     enum kv_inflow inflow;
 
+    struct kv_binding *binding; /* an engine's own blocks, in place of lists and checkpoints; or NULL */
+    struct kv_list holds;       /* of the tenants that have a copy of it */
+    bool is_landlords;          /* in an attached pool: the landlord has a copy, or has been offered one */
+    uint32_t publications;      /* that it has had there */
+
     uint32_t checkpoint_count; /* the last is the present one */
     struct kv_checkpoint *checkpoints;
     struct kv_page_list lists[];
@@ -94,6 +105,8 @@ struct kv_sequence {
 /* Unlisted, with block tables of the right lengths that have yet to be filled, and without any state. */
 kv_status kv_sequence_allocate(kv_pool *pool, const char *id, const struct kv_shape *shape,
                                struct kv_sequence **sequence);
+kv_status kv_sequence_allocate_bound(kv_pool *pool, const char *id, const struct kv_shape *shape,
+                                     struct kv_binding *binding, struct kv_sequence **sequence);
 /* For one that has no pages yet. */
 void kv_sequence_discard(const kv_pool *pool, struct kv_sequence *sequence);
 
@@ -105,6 +118,15 @@ kv_status kv_sequence_reserve(kv_pool *pool, const char *id, const struct kv_sha
 kv_status kv_sequence_reserve_for_engine(kv_pool *pool, const char *id, const struct kv_shape *shape,
                                          struct kv_nonce origin);
 kv_status kv_sequence_list_locked(kv_pool *pool, struct kv_sequence *sequence);
+
+/* As that, but asks no landlord whether the id is free. */
+kv_status kv_sequence_insert_locked(kv_pool *pool, struct kv_sequence *sequence);
+
+/* Unlists a sequence, and lists its namesake, which cannot fail. */
+void kv_sequence_replace_locked(kv_pool *pool, struct kv_sequence *old, struct kv_sequence *sequence);
+
+/* The one that has the id here, hidden or not; or NULL. */
+struct kv_sequence *kv_sequence_listed_as(kv_pool *pool, const char *id);
 
 kv_status kv_sequence_find(kv_pool *pool, const char *id, struct kv_sequence **sequence);
 kv_status kv_sequence_find_reserved(kv_pool *pool, const char *id, struct kv_nonce origin,
@@ -228,13 +250,35 @@ static inline uint64_t kv_page_list_place(const struct kv_page_list *list, uint3
     return (uint64_t)list->pages[kv_blocks_index(list->blocks, slot / block)] * block + slot % block;
 }
 
+/* A place is an index into a block table, or into the checkpoints. */
+static inline uint32_t kv_sequence_places(const struct kv_sequence *sequence, uint32_t shelf)
+{
+    return shelf == KV_STATE_SHELF ? sequence->checkpoint_count
+                                   : kv_blocks_count(sequence->lists[shelf].blocks);
+}
+
+static inline uint32_t *kv_sequence_page(const struct kv_sequence *sequence, uint32_t shelf, uint32_t place)
+{
+    return shelf == KV_STATE_SHELF ? &sequence->checkpoints[place].page
+                                   : &sequence->lists[shelf].pages[place];
+}
+
 /* For a peer, the tables of all groups follow each other. This fills in where each starts, and returns the
- * number of pages. */
+ * number of pages. `variants` may be NULL. */
 uint64_t kv_tables_lay_out(const kv_layout *model, const struct kv_share *share,
-                           const struct kv_extent *extent, uint32_t start[KV_MAX_GROUPS + 1]);
+                           const struct kv_variants *variants, const struct kv_extent *extent,
+                           uint32_t start[KV_MAX_GROUPS + 1]);
 
 /* Points the view's tables into `pages`, which are laid out as above. */
-void kv_tables_attach(const kv_layout *model, const struct kv_extent *extent, const uint32_t *pages,
-                      struct kv_view *view);
+void kv_tables_attach(const kv_layout *model, const struct kv_variants *variants,
+                      const struct kv_extent *extent, const uint32_t *pages, struct kv_view *view);
+
+/* Lays out a snapshot's, unless `pages` is NULL; returns their number. */
+uint64_t kv_tables_copy(const kv_pool *pool, const struct kv_sequence *snapshot, uint32_t *pages);
+
+/* The reverse, for another process's. The sequence has no references to them yet, and so is to be discarded
+ * unless it takes those. */
+kv_status kv_sequence_from_tables(kv_pool *pool, const char *id, const struct kv_shape *shape,
+                                  const uint32_t *pages, size_t count, struct kv_sequence **sequence);
 
 #endif

@@ -1,4 +1,5 @@
 /* Sequences that share another's pages. */
+#include "pool/adopted.h"
 #include "pool/reuse.h"
 
 #include <string.h>
@@ -44,7 +45,9 @@ kv_status kv_sequence_derive_locked(kv_pool *pool, const struct kv_sequence *ori
     shape.extent = *extent;
     shape.ids = (struct kv_ids){0};
     struct kv_sequence *copy;
-    KV_TRY(kv_sequence_allocate(pool, id, &shape, &copy));
+    KV_TRY(kv_sequence_allocate_bound(pool, id, &shape, original->binding, &copy));
+    if (copy->binding)
+        copy->binding->references++;
 
     copy->transcript = kv_transcript_retain(original->transcript);
     copy->shape.ids = original->shape.ids;

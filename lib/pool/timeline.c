@@ -1,4 +1,5 @@
 #include "pool/host_tier.h"
+#include "pool/landlord.h"
 
 #include <stdlib.h>
 
@@ -171,6 +172,8 @@ kv_status kv_pool_attempt(kv_pool *pool, kv_status (*attempt)(void *context), vo
     for (int64_t began = 0;; began = began ? began : kv_now()) {
         pthread_mutex_lock(&pool->lock);
         kv_timeline_advance(pool);
+        if (pool->landlord)
+            pool->landlord->catch_up(pool);
         kv_status status = attempt(context);
         bool room_may_come = status == KV_FULL && has_pages_to_come(pool);
         pthread_mutex_unlock(&pool->lock);

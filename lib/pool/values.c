@@ -97,6 +97,8 @@ kv_status kv_pool_set_initial_state(kv_pool *pool, uint32_t state, const void *v
     struct kv_arrays arrays;
     struct kv_sequence *holder = NULL;
     KV_TRY(kv_pool_find_state(pool, state, &state));
+    if (pool->landlord)
+        return kv_fail(KV_UNSUPPORTED, "only the process that holds a pool can set its initial state");
     kv_arrays_of_state(&arrays, pool, state, values);
     KV_TRY(kv_sequence_allocate(pool, "", &(struct kv_shape){.dp_rank = pool->share.dp_rank}, &holder));
 

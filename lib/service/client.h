@@ -72,6 +72,7 @@ struct kv_offering {
     uint32_t dp_rank;
     bool tied; /* it ends with the connection */
     struct kv_watcher watcher;
+    const struct kv_message *blocks; /* with KV_OF_BLOCKS */
 };
 
 kv_status kv_offering_init(struct kv_offering *offering, const kv_offer_options *options);

@@ -113,8 +113,7 @@ static kv_status open_file(struct reading *reading)
     KV_TRY(kv_input_open(reading->path, reading->deadline, &reading->input));
     struct kv_input *input = reading->input;
     KV_TRY(kv_input_settle(input, layout));
-    KV_TRY_IN(kv_dtype_check_conversion(input->model->dtype, layout->dtype, reading->options.flags), "%s",
-              input->title);
+    KV_TRY_IN(kv_layout_check_dtype(layout, input->model->dtype, reading->options.flags), "%s", input->title);
     if (input->holds_pool && reading->options.as)
         return kv_fail(KV_INVALID, "%s: --as names one sequence, and the archive holds a pool", input->title);
     return KV_OK;

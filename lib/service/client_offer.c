@@ -2,6 +2,7 @@
 #include "base/json_fields.h"
 #include "base/options.h"
 #include "layout/descriptor.h"
+#include "pool/adopted.h"
 #include "service/client.h"
 #include "transfer/node.h"
 #include "transfer/ticket.h"
@@ -36,6 +37,8 @@ kv_status kv_client_pin(kv_client *client, const char *id, const struct kv_offer
     kv_put(message, offering->first_token);
     kv_put_nonce(message, offering->watcher.id);
     kv_put(message, offering->watcher.tag);
+    if (offering->flags & KV_OF_BLOCKS)
+        kv_put_all(message, offering->blocks);
     KV_TRY(kv_client_call(client, KV_OP_OFFER, deadline));
     *offer = kv_get_nonce(message);
     return kv_message_check(message);
@@ -107,6 +110,42 @@ kv_status kv_client_offer(kv_client *client, const char *id, const kv_offer_opti
     KV_TRY(kv_client_begin(client, KV_DEFAULT_TIMEOUT, &deadline));
     KV_TRY(kv_client_pin(client, id, &offering, deadline, &offer));
     return kv_client_describe_offer(client, id, &offering, offer, ticket);
+}
+
+static kv_status put_blocks(struct kv_message *message, const kv_layout *layout, const kv_seq_blocks *blocks,
+                            const kv_seq_options *options)
+{
+    kv_seq_blocks given;
+    struct kv_shape shape;
+    KV_TRY(kv_seq_blocks_read(&given, blocks));
+    KV_TRY(kv_shape_init(&shape, layout, given.tokens, options));
+    kv_put_shape(message, &shape, layout);
+    kv_put(message, given.count);
+    for (size_t i = 0; i < given.count; i++)
+        kv_put_bytes(message, given.tables[i].blocks, given.tables[i].count * sizeof(uint32_t));
+    return message->spoiled ? kv_fail_memory() : KV_OK;
+}
+
+kv_status kv_client_offer_blocks(kv_client *client, const char *id, const kv_seq_blocks *blocks,
+                                 const kv_seq_options *sequence, const kv_offer_options *options,
+                                 kv_descriptor **ticket)
+{
+    KV_REQUIRE(ticket);
+    struct kv_offering offering;
+    struct kv_deadline deadline;
+    struct kv_nonce offer;
+    struct kv_message tables = {0};
+    KV_TRY(kv_offering_init(&offering, options));
+    if (offering.flags || offering.generation || offering.dp_rank != KV_ANY_DP_RANK)
+        return kv_fail(KV_INVALID, "an offer of blocks takes only a lease and a first token as its options");
+    KV_TRY(kv_client_begin(client, KV_DEFAULT_TIMEOUT, &deadline));
+    offering.flags = KV_OF_BLOCKS;
+    offering.blocks = &tables;
+    kv_status status = put_blocks(&tables, kv_client_layout(client), blocks, sequence);
+    if (!status)
+        status = kv_client_pin(client, id, &offering, deadline, &offer);
+    kv_message_free(&tables);
+    return status ? status : kv_client_describe_offer(client, id, &offering, offer, ticket);
 }
 
 kv_status kv_client_amend(kv_client *client, struct kv_nonce offer, int64_t lease)

@@ -64,6 +64,8 @@ static kv_handler *const handlers[KV_OP_END + 1] = {
     [KV_OP_NCCL_END_TURN] = kv_handle_nccl_end_turn,
     [KV_OP_NCCL_SEND] = kv_handle_nccl_send,
     [KV_OP_NCCL_RECEIVE] = kv_handle_nccl_receive,
+    [KV_OP_ATTACH] = kv_handle_attach,
+    [KV_OP_TENANT] = kv_handle_tenant,
     [KV_OP_DESCRIBE] = kv_handle_describe,
     [KV_OP_DESCRIBE_SEQ] = kv_handle_describe_seq,
     [KV_OP_OFFER] = kv_handle_offer,
@@ -92,6 +94,7 @@ static kv_handler *const handlers[KV_OP_END + 1] = {
     [KV_OP_BEGIN_LOAD] = kv_handle_begin_load,
     [KV_OP_END_LOAD] = kv_handle_end_load,
     [KV_OP_CHANGE_TASK] = kv_handle_change_task,
+    [KV_OP_SETTLE] = kv_handle_settle,
 };
 
 static kv_status dispatch(struct kv_session *session, enum kv_op op)
@@ -195,7 +198,7 @@ static void converse(struct connection *connection)
         return;
     }
 
-    while (!connection->channel.broken) {
+    while (!connection->channel.broken && (!session->tenancy || kv_tenancy_await(session))) {
         serve_one(session, dispatch, idle_deadline(session));
         if (session->node->pool->device.lost)
             stop_for_lost_device(session);
@@ -216,6 +219,7 @@ static void *run(void *argument)
     kv_lanes_close(session->lanes);
     kv_staging_destroy(&session->slabs);
     kv_convoy_leave(session);
+    kv_tenancy_end(session);
     kv_channel_close(&connection->channel);
     kv_message_free(&session->request);
     kv_message_free(&session->reply);

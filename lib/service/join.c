@@ -34,15 +34,21 @@ kv_status kv_check_protocol(struct kv_message *greeting)
     return KV_OK;
 }
 
+/* A rank of an adopted pool knows only its own arrays, which need not be like the others'. */
+static size_t compared_room_bytes(const kv_pool *pool)
+{
+    return pool->adopted ? 0 : sizeof pool->room;
+}
+
 static kv_status check_same_pool(struct gathering *gathering, uint32_t rank)
 {
     json_t *cache;
     size_t bytes;
     const void *room = kv_get_bytes(&gathering->message, &bytes);
-    const struct kv_room *ours = &gathering->server->node.pool->room;
+    const kv_pool *pool = gathering->server->node.pool;
     KV_TRY(kv_get_json(&gathering->message, &cache));
-    bool same =
-        json_equal(cache, gathering->cache) && bytes == sizeof *ours && memcmp(room, ours, bytes) == 0;
+    bool same = json_equal(cache, gathering->cache) && bytes == compared_room_bytes(pool) &&
+                (!bytes || memcmp(room, &pool->room, bytes) == 0);
     json_decref(cache);
     return same ? KV_OK : kv_fail(KV_MISMATCH, "rank %u has another layout or size than rank 0", rank);
 }
@@ -208,6 +214,8 @@ static json_t *describe_pool(const struct gathering *gathering, struct kv_nonce 
     about = kv_json_with_label(about, "machine", kv_machine_id());
     about = kv_json_with_count(about, "protocol", KV_PROTOCOL_VERSION);
     about = with_processes(with_device(about, gathering), gathering);
+    if (pool->adopted)
+        about = kv_json_with(about, "adopted", json_true());
     about = kv_json_with(about, "transports", kv_transports_to_json(sends_by));
     about = kv_json_with_count(about, "tokens", pool->room.tokens);
     about = kv_json_with_count(about, "bytes", kv_room_bytes(&pool->layout, &pool->room));
@@ -304,7 +312,7 @@ static void introduce(const struct kv_server *server, kv_status readiness, struc
         return;
     }
     json_t *cache = kv_layout_to_json(&pool->layout);
-    kv_put_bytes(message, &pool->room, sizeof pool->room);
+    kv_put_bytes(message, &pool->room, compared_room_bytes(pool));
     kv_put_json(message, cache);
     kv_put_text(message, pool->device.uuid);
     kv_put(message, (uint64_t)getpid());

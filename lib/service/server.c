@@ -30,6 +30,7 @@ static kv_status initialize(kv_server *server, kv_pool *pool, const kv_server_op
     pthread_mutex_init(&node->agents_lock, NULL);
     pthread_mutex_init(&node->shares_lock, NULL);
     pthread_mutex_init(&node->staging_lock, NULL);
+    pthread_mutex_init(&node->settling_lock, NULL);
     kv_list_init(&node->awaited_shares);
     kv_list_init(&node->convoys);
     kv_list_init(&server->connections);
@@ -170,6 +171,8 @@ kv_status kv_server_start(kv_pool *pool, const kv_server_options *options, kv_se
 {
     KV_REQUIRE(pool);
     KV_REQUIRE(server);
+    if (pool->landlord)
+        return kv_fail(KV_UNSUPPORTED, "the pool is attached, and is served by the process that holds it");
     kv_server_options given;
     KV_READ_OPTIONS(given, options);
     kv_server *started = calloc(1, sizeof *started);

@@ -35,7 +35,7 @@ static kv_status check_free(kv_step *step, struct kv_entry *entry)
 {
     struct kv_sequence *sequence = entry->sequence;
     if (!sequence->user && !sequence->is_open && !sequence->tree.count && !sequence->is_paused &&
-        !sequence->moves)
+        !sequence->moves && !sequence->binding)
         return KV_OK;
     for (const struct kv_entry *earlier = step->entries; sequence->user && earlier < entry; earlier++)
         if (earlier->sequence == sequence)
@@ -153,7 +153,7 @@ static kv_status check_pages(kv_step *step, struct kv_entry *entry, struct reach
         uint64_t needed = added + is_shared(&pool->pages[group], begun_page(list, reach));
         KV_TRY(check_table_fits(step, sequence, KV_SELF_SIDE, blocks));
         if (needed > kv_pages_available(&pool->pages[group]))
-            return kv_pool_check_free(pool, &pool->pages[group], needed, sequence->id);
+            KV_TRY(kv_pool_check_free(pool, &pool->pages[group], needed, sequence->id));
         if (list->capacity < kv_max(blocks, step->buffers.most[KV_N_BLOCKS]))
             KV_TRY(make_room(step, list, blocks));
     }

@@ -9,6 +9,8 @@ static kv_status describe_pool(kv_step *step, enum kv_side side, uint32_t group,
 {
     const kv_pool *pool = step->pool;
     const struct kv_layer *geometry = kv_group_layer(&pool->layout, group);
+    if (pool->adopted)
+        return kv_fail(KV_UNSUPPORTED, "an adopted pool has no block offsets");
     if (strncmp(pool->layout.order, "blk", strlen("blk")) != 0 ||
         (geometry->value_dim && geometry->value_dim != geometry->head_dim))
         return kv_fail(KV_UNSUPPORTED,
@@ -133,7 +135,8 @@ static void fill_gap(const struct table *table, size_t index, const struct kv_se
     uint64_t end = 0;
     if (first) {
         uint64_t block = share->tokens_per_block;
-        struct kv_table listed = {NULL, (blocks.first - blocks.sinks) * block, blocks.sinks * block};
+        struct kv_table listed = {.skipped_slots = (blocks.first - blocks.sinks) * block,
+                                  blocks.sinks * block};
         start = kv_deal_slot(share->deal, sequence->shape.extent.sinks);
         end = kv_min(length, kv_table_place(&listed, kv_deal_slot(share->deal, first)));
     }

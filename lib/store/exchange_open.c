@@ -61,11 +61,12 @@ static kv_status place_rows(struct kv_exchange *file, uint32_t index, kv_role ro
     bool slides = kv_layer_is_self_attention(layer);
     KV_TRY(check_length(name.text, tensor.shape[1], extent, layer, length));
 
-    file->stored[index][role] = (struct kv_stored){true,
-                                                   tensor.offset,
-                                                   {NULL, end - *length, slides ? extent->sinks : 0},
-                                                   *length * kv_row_bytes(row),
-                                                   kv_row_bytes(row)};
+    file->stored[index][role] =
+        (struct kv_stored){true,
+                           tensor.offset,
+                           {.skipped_slots = end - *length, slides ? extent->sinks : 0},
+                           *length * kv_row_bytes(row),
+                           kv_row_bytes(row)};
     return KV_OK;
 }
 

@@ -28,6 +28,7 @@ static kv_status add_rank(struct kv_message *reply, bool leads_group, json_t *po
 {
     json_t *entry;
     KV_TRY(kv_get_json(reply, &entry));
+    add_to_count(pool, "pages_total", (uint64_t)json_integer_value(json_object_get(entry, "pages_total")));
     add_to_count(pool, "pages_used", (uint64_t)json_integer_value(json_object_get(entry, "pages_used")));
     add_reuse(pool, json_object_get(entry, "reuse"), leads_group);
     json_object_del(entry, "reuse");
@@ -48,6 +49,8 @@ static kv_status add_usage(struct kv_round *round, json_t *pool, json_t *arrival
     kv_round_share_request(round);
     KV_TRY(kv_round_run(round, KV_OP_USAGE));
     json_object_set_new(pool, "ranks", json_array());
+    json_object_set_new(pool, "pages_total",
+                        json_integer(0)); /* of an adopted pool, rank 0 has only guessed it */
     const kv_layout *layout = &round->node->pool->layout;
     for (uint32_t rank = 0; rank < round->size; rank++) {
         bool leads_group = rank < layout->tp && rank % (layout->tp / layout->dp_size) == 0;

@@ -1,5 +1,6 @@
 #include "transfer/claim.h"
 
+#include "transfer/copies.h"
 #include "transfer/node.h"
 
 #include <stdlib.h>
@@ -14,8 +15,7 @@ static kv_status read_sources(struct kv_claim *claim, const struct kv_roster *se
     for (uint32_t rank = 0; rank < kv_layout_ranks(sender->layout); rank++) {
         struct kv_source source = {.peer = kv_roster_peer(sender, rank),
                                    .share = kv_share_of(sender->layout, rank)};
-        source.pages = kv_get_bytes(&claim->reply, &source.page_count);
-        source.page_count /= sizeof *source.pages;
+        source.pages = kv_get_pages(&claim->reply, &source.page_count);
         if (source.share.dp_rank == claim->shape.dp_rank)
             supply->sources[supply->count++] = source;
     }

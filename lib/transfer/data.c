@@ -1,7 +1,7 @@
 /* Serves a rank's bytes to receivers, and takes them from an importing client. */
 #include "device/digest.h"
 #include "transfer/node.h"
-#include "transport/mapped.h"
+#include "transport/floor_plan.h"
 #include "transport/stream.h"
 #include "transport/trouble.h"
 
@@ -19,7 +19,7 @@ static kv_status check_allowed(const struct kv_session *session, enum kv_transpo
 kv_status kv_handle_map(struct kv_session *session)
 {
     KV_TRY(check_allowed(session, session->node->pool->device.gpu ? KV_CUDA_IPC : KV_SHM));
-    kv_mapped_describe(session->node->pool, &session->reply);
+    kv_put_floor_plan(&session->reply, session->node->pool);
     session->passed_fd = session->node->pool->memory.fd;
     return KV_OK;
 }

@@ -1,5 +1,7 @@
 #include "transfer/fetch.h"
 
+#include "transfer/copies.h"
+
 #include <stdlib.h>
 #include <string.h>
 
@@ -29,7 +31,11 @@ static kv_status compare_ends(const struct kv_pull *pull, struct kv_link *link, 
     struct kv_sums ours;
     KV_TRY(kv_sum_route(pull->peers->device, &pull->route, pull->target, pull->deadline, &ours));
     KV_TRY(kv_channel_await(&link->channel, &link->message, pull->deadline));
-    if (kv_get(&link->message) != ours.all)
+    bool differs = kv_get(&link->message) != ours.all;
+    if (differs && pull->route.to.has_fixed_scales)
+        return kv_fail(KV_MISMATCH,
+                       "verification failed, as it must unless its scales are those that are fixed here");
+    if (differs)
         return kv_fail(KV_DAMAGED, "verification failed: its pages differ from those received");
     *sum = ours.unique;
     return KV_OK;
@@ -150,8 +156,7 @@ kv_status kv_get_supply(struct kv_message *message, const kv_layout *model, stru
         source->peer.endpoint = &supply->endpoints[i];
         kv_get_endpoint(message, &supply->endpoints[i]);
         source->share = kv_get_share(message, model);
-        source->pages = kv_get_bytes(message, &source->page_count);
-        source->page_count /= sizeof *source->pages;
+        source->pages = kv_get_pages(message, &source->page_count);
     }
     return kv_message_check(message);
 }

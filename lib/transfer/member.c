@@ -2,8 +2,10 @@
 #include "base/json_fields.h"
 #include "device/digest.h"
 #include "device/fill.h"
+#include "pool/adopted.h"
 #include "pool/host_tier.h"
 #include "pool/reuse.h"
+#include "transfer/copies.h"
 #include "transfer/locate.h"
 #include "transfer/tasks.h"
 
@@ -32,17 +34,20 @@ static kv_status take_snapshot(struct kv_session *session, struct kv_sequence **
     return kv_sequence_stand_for(pool, id, &shape, snapshot);
 }
 
-static void put_tables(struct kv_message *reply, const kv_pool *pool, const struct kv_sequence *snapshot)
+static kv_status bind_blocks(struct kv_session *session, struct kv_sequence **snapshot)
 {
-    uint32_t start[KV_MAX_GROUPS + 1];
-    struct kv_view view;
-    kv_sequence_view(pool, snapshot, &view);
-    uint64_t count = kv_tables_lay_out(&pool->layout, &view.share, &snapshot->shape.extent, start);
-    char *pages = kv_put_room(reply, count * sizeof(uint32_t));
-    for (uint32_t group = 0; pages && group < pool->layout.group_count; group++)
-        if (start[group + 1] > start[group])
-            memcpy(pages + start[group] * sizeof(uint32_t), view.tables[group].pages,
-                   (start[group + 1] - start[group]) * sizeof(uint32_t));
+    kv_block_table tables[KV_MOST_TABLES];
+    kv_pool *pool = session->node->pool;
+    struct kv_shape shape;
+    const char *id = kv_get_text(&session->request);
+    kv_get_shape(&session->request, &shape, &pool->layout);
+    size_t count = kv_get_at_most(&session->request, KV_MOST_TABLES);
+    for (size_t i = 0; i < count; i++)
+        tables[i].blocks = kv_get_pages(&session->request, &tables[i].count);
+    KV_TRY(kv_message_check(&session->request));
+    if (shape.dp_rank == pool->share.dp_rank)
+        return kv_sequence_bind(pool, id, &shape, tables, count, snapshot);
+    return pool->rank ? KV_OK : kv_sequence_stand_for(pool, id, &shape, snapshot);
 }
 
 static kv_status pin(struct kv_session *session)
@@ -52,7 +57,7 @@ static kv_status pin(struct kv_session *session)
     int64_t lease = (int64_t)kv_min(kv_get(&session->request), KV_LONGEST_WAIT);
     bool in_place = kv_get(&session->request);
     struct kv_sequence *snapshot = NULL;
-    KV_TRY(take_snapshot(session, &snapshot));
+    KV_TRY((kv_get(&session->request) ? bind_blocks : take_snapshot)(session, &snapshot));
     if (!snapshot) {
         kv_put_bytes(&session->reply, "", 0);
         return KV_OK;
@@ -62,7 +67,7 @@ static kv_status pin(struct kv_session *session)
     kv_status status =
         snapshot->is_paused && !in_place ? kv_sequence_move_across(pool, snapshot, session->deadline) : KV_OK;
     if (!status) {
-        put_tables(&session->reply, pool, snapshot);
+        kv_put_tables(&session->reply, pool, snapshot);
         status =
             kv_offers_pin(&session->node->offers, offer, snapshot, pool->rank ? outlasting(lease) : lease);
     }
@@ -195,6 +200,7 @@ static void forget_change(kv_pool *pool, struct kv_change *change, kv_status why
         kv_sequence_end_inflow(pool, change->filled, true, why);
     kv_change_end_sealed(pool, change, why == KV_OK);
     kv_revision_end(pool, change, why == KV_OK);
+    kv_settlement_end(pool, &change->settlement, why == KV_OK);
     kv_task_change_end(change->tasks, why == KV_OK);
     kv_sequence_release(pool, change->filled);
     kv_sequence_release(pool, change->added);
@@ -276,6 +282,7 @@ static kv_status usage(struct kv_session *session)
     kv_pool_get_usage(pool, &total, &used);
     json_t *entry =
         kv_json_with_count(kv_json_with_count(json_object(), "pages_total", total), "pages_used", used);
+    entry = kv_json_with_nonzero(entry, "attached", kv_tenants_count(pool));
     entry = kv_json_with(with_reuse(entry, pool), "staging", kv_depots_to_json(session->node->peers.depots));
     if (kv_get(&session->request) && pool->rank && kv_pool_speaks_for_group(pool))
         entry = kv_json_with(entry, "sequences", kv_pool_list(pool));
@@ -306,6 +313,7 @@ kv_handler *kv_member_handler(enum kv_op op)
         [KV_OP_STAGE_VICTIMS] = kv_handle_stage_victims,
         [KV_OP_CHECK_LOAD] = kv_handle_check_load,
         [KV_OP_STAGE_TASK] = kv_handle_stage_task,
+        [KV_OP_STAGE_SETTLE] = kv_handle_stage_settle,
         [KV_OP_STAGE_CLEAR] = stage_clear,
         [KV_OP_COMMIT] = commit,
         [KV_OP_ABORT] = abort_change,

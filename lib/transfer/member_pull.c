@@ -1,4 +1,5 @@
 /* Each rank's part in a receive. */
+#include "pool/adopted.h"
 #include "pool/host_tier.h"
 #include "transfer/fetch.h"
 #include "transfer/locate.h"
@@ -80,6 +81,8 @@ static kv_status pull_into(struct kv_session *session, struct kv_sequence *seque
         .asker = session->node->roster->instance.words[0],
         .bytes_done = &sequence->bytes_written,
     };
+    if (sequence->binding)
+        KV_TRY(kv_timeline_await(pool, sequence->binding->moment, session->deadline));
     sequence->bytes_written = 0;
     kv_status status = kv_get_supply(&session->request, &pool->layout, &fetch.supply);
 

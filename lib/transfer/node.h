@@ -3,6 +3,7 @@
 #ifndef KV_TRANSFER_NODE_H
 #define KV_TRANSFER_NODE_H
 
+#include "pool/tenant.h"
 #include "transfer/lifelines.h"
 #include "transfer/offers.h"
 #include "transport/nccl.h"
@@ -53,6 +54,7 @@ struct kv_node {
     _Atomic bool nccl_in_use;
     pthread_mutex_t staging_lock; /* makes all ranks choose their victims for loads in one order */
     _Atomic size_t open_loads;
+    pthread_mutex_t settling_lock; /* the last two ranks to make a proposal may both find it complete */
 };
 
 /* A change that one rank has prepared, so that committing it cannot fail. */
@@ -69,10 +71,12 @@ struct kv_change {
     bool clears;
     bool forgets; /* the prefix cache */
     struct kv_task_change *tasks;
+    struct kv_settlement settlement;
 };
 
 struct kv_arrival;
 struct kv_task_load;
+struct kv_tenancy;
 
 struct kv_session {
     struct kv_node *node;
@@ -94,6 +98,7 @@ struct kv_session {
     struct kv_nonce tied_offer;
     struct kv_arrival *import;
     struct kv_task_load *load;
+    struct kv_tenancy *tenancy;
 };
 
 /* Reads session->request, and writes session->reply. */
@@ -143,6 +148,21 @@ kv_handler kv_handle_map, kv_handle_open_ring, kv_handle_open_ucx, kv_handle_ope
 /* Lets `put` write to the hidden sequence that the request names. */
 kv_status kv_write_reserved(struct kv_session *session,
                             kv_status (*put)(struct kv_session *, struct kv_sequence *));
+
+/* tenancy.c: an attached engine's connection. */
+kv_handler kv_handle_attach, kv_handle_tenant;
+
+/* Waits for the next request; false if the engine has died instead, or the pool is stopping. */
+bool kv_tenancy_await(struct kv_session *session);
+void kv_tenancy_end(struct kv_session *session);
+
+/* errands.c: what such an engine asks, but for the end of its tenancy. */
+kv_status kv_errand_run(struct kv_session *session, struct kv_tenant *tenant, enum kv_errand errand);
+
+/* settle.c. The first has rank 0 commit a proposal if all ranks have made it, and does nothing otherwise. */
+kv_status kv_settle(struct kv_node *node, const char *id, struct kv_proposal_key key,
+                    struct kv_deadline deadline);
+kv_handler kv_handle_settle, kv_handle_stage_settle;
 
 /* slab_data.c */
 kv_handler kv_handle_map_slabs, kv_handle_fill_slab, kv_handle_take_slab;

@@ -63,7 +63,7 @@ static kv_status check_revision_locked(kv_pool *pool, struct kv_sequence *sequen
     uint64_t count = kv_get(request);
     uint64_t sinks = kv_get(request);
     KV_TRY(kv_message_check(request));
-    if (sequence->is_engines)
+    if (sequence->is_engines || !kv_list_is_empty(&sequence->holds))
         return kv_fail(KV_DENIED, "an engine is working on '%s'; fork it, and change the fork", sequence->id);
     change->extent = sequence->shape.extent;
     if (revision == KV_PAUSE || revision == KV_RESUME)

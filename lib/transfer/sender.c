@@ -1,4 +1,5 @@
 /* Rank 0's side of an offer. */
+#include "pool/adopted.h"
 #include "transfer/locate.h"
 
 #include <inttypes.h>
@@ -55,6 +56,14 @@ static kv_status open_offer(struct kv_round *round, struct kv_nonce offer, struc
     return status;
 }
 
+static kv_status check_first_token(const struct kv_terms *terms, const char *id, const struct kv_shape *shape)
+{
+    if (terms->first_token > shape->extent.tokens)
+        return kv_fail(KV_INVALID, "the first token is %" PRIu64 ", and '%s' has %" PRIu64,
+                       terms->first_token, id, shape->extent.tokens);
+    return KV_OK;
+}
+
 /* Rank 0 keeps the lease even if the sequence is another DP group's, and then needs its shape. */
 static kv_status pin_everywhere(struct kv_round *round, struct kv_nonce offer, struct kv_wanted wanted,
                                 uint64_t lease, struct kv_terms *terms)
@@ -63,9 +72,7 @@ static kv_status pin_everywhere(struct kv_round *round, struct kv_nonce offer, s
     struct kv_located located;
     wanted.unpublished = terms->streaming;
     KV_TRY(kv_locate(round, wanted, &located));
-    if (terms->first_token > located.shape.extent.tokens)
-        return kv_fail(KV_INVALID, "the first token is %" PRIu64 ", and '%s' has %" PRIu64,
-                       terms->first_token, id, located.shape.extent.tokens);
+    KV_TRY(check_first_token(terms, id, &located.shape));
     terms->serial = located.serial;
     terms->dp_rank = located.shape.dp_rank;
 
@@ -76,12 +83,36 @@ static kv_status pin_everywhere(struct kv_round *round, struct kv_nonce offer, s
     kv_put_nonce(request, offer);
     kv_put(request, lease);
     kv_put(request, terms->in_place);
+    kv_put(request, false);
     kv_put(request, terms->streaming);
     kv_put_name(request, id, &located);
     kv_round_share_request(round);
     kv_put_text(request, id);
     kv_put_all(request, &shape);
     kv_message_free(&shape);
+    return kv_round_lead(round, KV_OP_PIN);
+}
+
+/* The ranks get the rest of the client's request as it is. */
+static kv_status pin_blocks(struct kv_round *round, struct kv_nonce offer, const char *id, uint64_t lease,
+                            struct kv_message *asked, struct kv_terms *terms)
+{
+    struct kv_message rest = {.data = asked->data + asked->cursor, .size = asked->size - asked->cursor};
+    struct kv_shape shape;
+    KV_TRY(kv_pool_check_adopted(round->node->pool));
+    kv_get_shape(asked, &shape, &round->node->pool->layout);
+    KV_TRY(kv_message_check(asked));
+    KV_TRY(check_first_token(terms, id, &shape));
+    *terms = (struct kv_terms){.first_token = terms->first_token, shape.dp_rank, .watcher = terms->watcher};
+
+    struct kv_message *request = kv_round_request(round, 0);
+    kv_put_nonce(request, offer);
+    kv_put(request, lease);
+    kv_put(request, false);
+    kv_put(request, true);
+    kv_put_text(request, id);
+    kv_put_all(request, &rest);
+    kv_round_share_request(round);
     return kv_round_lead(round, KV_OP_PIN);
 }
 
@@ -101,7 +132,8 @@ static kv_status make_offer(struct kv_session *session, struct kv_round *round, 
     KV_TRY(kv_message_check(request));
 
     KV_TRY(kv_round_open(round, session->node, session->deadline));
-    KV_TRY(pin_everywhere(round, offer, wanted, lease, &terms));
+    KV_TRY(flags & KV_OF_BLOCKS ? pin_blocks(round, offer, wanted.id, lease, request, &terms)
+                                : pin_everywhere(round, offer, wanted, lease, &terms));
     KV_TRY(open_offer(round, offer, terms, &session->reply));
     if (tied)
         session->tied_offer = offer;

@@ -12,7 +12,8 @@ _Static_assert(KV_CHUNK_HEADER + KV_LARGE_CHUNK <= KV_SCRATCH_BYTES,
 void kv_chunker_init(struct kv_chunker *chunker, const struct kv_route *route, uint64_t chunk_bytes,
                      bool for_a_core)
 {
-    bool narrows = kv_dtype_bytes(route->to.dtype) < kv_dtype_bytes(route->from.dtype);
+    bool narrows =
+        kv_dtype_bytes(route->to.dtype) < kv_dtype_bytes(route->from.dtype) && !route->to.has_fixed_scales;
     kv_cutter_init(&chunker->cutter, route, narrows ? route->to.dtype : route->from.dtype,
                    for_a_core ? KV_SMALLEST_SEGMENT_BUFFER : chunk_bytes);
     chunker->cutter.at_source_pages = for_a_core;

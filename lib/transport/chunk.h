@@ -25,7 +25,7 @@ struct kv_chunk {
 };
 
 /* It cuts in the narrower of the route's dtypes, so that a conversion happens at the end where it saves the
- * most. */
+ * most; but values for fixed scales must not be rounded twice. */
 struct kv_chunker {
     struct kv_cutter cutter;
     uint64_t chunk_bytes;

@@ -2,10 +2,11 @@
 
 #include "base/files.h"
 #include "plan/planner.h"
-#include "pool/arena.h"
+#include "transport/floor_plan.h"
 
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 struct mapping {
     struct kv_list in_peers;
@@ -15,72 +16,44 @@ struct mapping {
     struct kv_memory memory;
     bool pinned;
     char refusal[KV_LABEL_BYTES]; /* why the device cannot reach it; trying again would only waste time */
-    char owner[KV_GPU_ID_BYTES];
-    uint32_t pages[KV_MAX_GROUPS];
-    struct kv_share share;
-    struct kv_planes *planes;
+    struct kv_floor_plan plan;
+    size_t opened; /* of an adopted pool's allocations */
 };
 
-void kv_mapped_describe(const kv_pool *pool, struct kv_message *reply)
+static kv_status reach_segment(struct kv_device *device, struct mapping *mapping)
 {
-    kv_put_text(reply, pool->device.uuid);
-    kv_put(reply, pool->memory.bytes);
-    for (uint32_t group = 0; group < pool->layout.group_count; group++)
-        kv_put(reply, pool->room.pages[group]);
-    kv_put_share(reply, &pool->share);
-    for (uint64_t i = 0; i < kv_range_length(pool->share.layers); i++)
-        for (const struct kv_plane *plane = pool->planes[i].of; plane < pool->planes[i].of + KV_ROLES;
-             plane++) {
-            kv_put(reply, plane->base - pool->memory.base);
-            kv_put(reply, (uint64_t)plane->page_stride);
-            kv_put(reply, (uint64_t)plane->head_stride);
-            kv_put(reply, (uint64_t)plane->token_stride);
-        }
+    struct kv_allocation *segment = mapping->plan.pieces;
+    mapping->importer = *mapping->plan.owner ? device->ops : &kv_host_ops;
+    KV_TRY(mapping->importer->import(device, mapping->link->channel.passed_fd, segment->bytes,
+                                     mapping->plan.owner, false, &mapping->memory));
+    segment->base = mapping->memory.base;
+    if (mapping->importer == device->ops)
+        return KV_OK;
+    kv_status status = device->ops->pin(device, (void *)segment->base, segment->bytes, false, &segment->base);
+    mapping->pinned = !status;
+    return status && status != KV_DEVICE_LOST ? KV_UNSUPPORTED : status;
 }
 
-static kv_status read_description(struct mapping *mapping, const kv_layout *model, uint64_t *bytes)
+static kv_status reach_allocations(struct kv_device *device, struct mapping *mapping)
 {
-    struct kv_message *reply = &mapping->link->message;
-    kv_copy_text(mapping->owner, sizeof mapping->owner, kv_get_text(reply));
-    *bytes = kv_get(reply);
-    for (uint32_t group = 0; group < model->group_count; group++)
-        mapping->pages[group] = kv_get_at_most(reply, INT32_MAX);
-    mapping->share = kv_get_share(reply, model);
-    KV_TRY(kv_message_check(reply));
-
-    uint64_t layers = kv_range_length(mapping->share.layers);
-    mapping->planes = calloc(kv_max(layers, 1), sizeof *mapping->planes);
-    if (!mapping->planes)
-        return kv_fail_memory();
-    for (uint64_t i = 0; i < layers; i++)
-        for (struct kv_plane *plane = mapping->planes[i].of; plane < mapping->planes[i].of + KV_ROLES;
-             plane++) {
-            plane->base = kv_get(reply);
-            plane->page_stride = (int64_t)kv_get(reply);
-            plane->head_stride = (int64_t)kv_get(reply);
-            plane->token_stride = (int64_t)kv_get(reply);
-        }
-    if (!kv_arena_is_within(model, &mapping->share, mapping->pages, mapping->planes, *bytes))
-        reply->spoiled = true;
-    return kv_message_check(reply);
+    struct kv_floor_plan *plan = &mapping->plan;
+    if (plan->process == (uint64_t)getpid())
+        return kv_fail(KV_UNSUPPORTED, "legacy IPC does not work within one process");
+    for (; mapping->opened < plan->piece_count; mapping->opened++)
+        KV_TRY(device->ops->open_allocation(device, plan->owner, &plan->pieces[mapping->opened]));
+    return KV_OK;
 }
 
-static kv_status reach(struct kv_device *device, struct mapping *mapping, uint64_t bytes)
+static kv_status reach(struct kv_device *device, struct mapping *mapping)
 {
-    if (*mapping->owner && !device->gpu)
+    struct kv_floor_plan *plan = &mapping->plan;
+    if (plan->piece_count == 0 || (plan->is_adopted && !*plan->owner))
+        return kv_fail(KV_UNSUPPORTED,
+                       "its memory is its engine's, which has not shared it; see kv-adopt(3)");
+    if (*plan->owner && !device->gpu)
         return kv_fail(KV_UNSUPPORTED, "its memory is a GPU's");
-    mapping->importer = *mapping->owner ? device->ops : &kv_host_ops;
-    KV_TRY(mapping->importer->import(device, mapping->link->channel.passed_fd, bytes, mapping->owner,
-                                     &mapping->memory));
-
-    uintptr_t base = mapping->memory.base;
-    if (mapping->importer != device->ops) {
-        kv_status status = device->ops->pin(device, (void *)base, bytes, false, &base);
-        if (status)
-            return status == KV_DEVICE_LOST ? status : KV_UNSUPPORTED;
-        mapping->pinned = true;
-    }
-    kv_arena_place(&mapping->share, base, mapping->planes);
+    KV_TRY(plan->is_adopted ? reach_allocations(device, mapping) : reach_segment(device, mapping));
+    kv_floor_plan_place(plan);
     return KV_OK;
 }
 
@@ -90,9 +63,8 @@ static kv_status map_source(const struct kv_pull *pull, struct mapping *mapping)
     kv_link_request(mapping->link);
     KV_TRY(kv_link_call(mapping->link, KV_OP_MAP, pull->deadline));
 
-    uint64_t bytes;
-    KV_TRY(read_description(mapping, pull->route.model, &bytes));
-    kv_status status = reach(pull->peers->device, mapping, bytes);
+    KV_TRY(kv_get_floor_plan(&mapping->link->message, pull->route.model, &mapping->plan));
+    kv_status status = reach(pull->peers->device, mapping);
     kv_close(&mapping->link->channel.passed_fd);
     if (status != KV_UNSUPPORTED)
         return status;
@@ -106,8 +78,10 @@ static void destroy(struct kv_peers *peers, struct mapping *mapping)
         peers->device->ops->unpin(peers->device, (void *)mapping->memory.base);
     if (mapping->importer)
         mapping->importer->release(peers->device, &mapping->memory);
+    for (size_t i = 0; i < mapping->opened; i++)
+        peers->device->ops->close_allocation(peers->device, &mapping->plan.pieces[i]);
     kv_link_close(mapping->link);
-    free(mapping->planes);
+    kv_floor_plan_free(&mapping->plan);
     free(mapping);
 }
 
@@ -182,12 +156,12 @@ static kv_status check_source(const struct kv_pull *pull, const struct mapping *
 {
     uint32_t start[KV_MAX_GROUPS + 1];
     const struct kv_source *source = pull->source;
-    bool valid =
-        kv_share_equal(&source->share, &mapping->share) &&
-        source->page_count == kv_tables_lay_out(pull->route.model, &source->share, pull->route.extent, start);
+    bool valid = kv_share_equal(&source->share, &mapping->plan.share) &&
+                 source->page_count == kv_tables_lay_out(pull->route.model, &source->share,
+                                                         &mapping->plan.variants, pull->route.extent, start);
     for (uint32_t group = 0; valid && group < pull->route.model->group_count; group++)
         for (size_t i = start[group]; valid && i < start[group + 1]; i++)
-            valid = source->pages[i] < mapping->pages[group];
+            valid = source->pages[i] < mapping->plan.pages[group];
     return valid ? KV_OK : kv_fail(KV_DAMAGED, "its block table does not fit its memory");
 }
 
@@ -196,17 +170,18 @@ static kv_status copy_from(const struct kv_pull *pull, const struct mapping *map
     if (*mapping->refusal)
         return kv_fail(KV_UNSUPPORTED, "%s", mapping->refusal);
     KV_TRY(check_source(pull, mapping));
-    struct kv_view source = {.share = mapping->share, .planes = mapping->planes};
-    kv_tables_attach(pull->route.model, pull->route.extent, pull->source->pages, &source);
+    struct kv_view source = {.share = mapping->plan.share, .planes = mapping->plan.planes};
+    kv_tables_attach(pull->route.model, &mapping->plan.variants, pull->route.extent, pull->source->pages,
+                     &source);
     return kv_copy_route(pull->peers->device, &pull->route, &source, pull->target, pull->manner | KV_PARALLEL,
                          pull->deadline);
 }
 
 static const char *lane_name(const struct kv_device *device, const struct mapping *mapping)
 {
-    if (!*mapping->owner)
+    if (!*mapping->plan.owner)
         return mapping->pinned ? "pinned" : "memory";
-    return strcmp(mapping->owner, device->uuid) == 0 ? "same-gpu" : "peer-gpu";
+    return strcmp(mapping->plan.owner, device->uuid) == 0 ? "same-gpu" : "peer-gpu";
 }
 
 kv_status kv_mapped_pull(struct kv_pull *pull)

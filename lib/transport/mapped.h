@@ -9,9 +9,6 @@
 /* KV_UNSUPPORTED, before anything is written, if the device cannot reach the sender's memory. */
 kv_status kv_mapped_pull(struct kv_pull *pull);
 
-/* Writes the reply to KV_OP_MAP. */
-void kv_mapped_describe(const kv_pool *pool, struct kv_message *reply);
-
 /* Unmaps all pools, or only those that have gone. A mapping would keep a dead pool's memory allocated. */
 void kv_mapped_forget(struct kv_peers *peers, bool all);
 

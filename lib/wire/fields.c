@@ -50,6 +50,7 @@ void kv_put_share(struct kv_message *message, const struct kv_share *share)
     for (size_t i = 0; i < KV_COUNT(numbers); i++)
         kv_put(message, numbers[i]);
     kv_put(message, share->dtype);
+    kv_put(message, share->has_fixed_scales);
 }
 
 struct kv_share kv_get_share(struct kv_message *message, const kv_layout *model)
@@ -61,6 +62,7 @@ struct kv_share kv_get_share(struct kv_message *message, const kv_layout *model)
     for (size_t i = 0; i < KV_COUNT(numbers); i++)
         *numbers[i] = kv_get_at_most(message, UINT32_MAX);
     share.dtype = kv_get_at_most(message, KV_LAST_DTYPE);
+    share.has_fixed_scales = kv_get_at_most(message, 1);
     message->spoiled = message->spoiled || !kv_share_is_valid(&share, model);
     return share;
 }
@@ -106,14 +108,14 @@ struct kv_part kv_get_part(struct kv_message *message, const kv_layout *model, u
     return part;
 }
 
-static void put_ids(struct kv_message *message, struct kv_ids ids)
+void kv_put_ids(struct kv_message *message, struct kv_ids ids)
 {
     kv_put(message, ids.width == sizeof(int64_t));
     kv_put_bytes(message, ids.values, (size_t)ids.count * ids.width);
     kv_put_bytes(message, ids.keys, ids.key_count * sizeof *ids.keys);
 }
 
-static struct kv_ids get_ids(struct kv_message *message, uint32_t tokens)
+struct kv_ids kv_get_ids(struct kv_message *message, uint32_t tokens)
 {
     size_t bytes;
     size_t key_bytes;
@@ -145,7 +147,7 @@ void kv_put_shape(struct kv_message *message, const struct kv_shape *shape, cons
     kv_put(message, identity->keys);
     kv_put(message, identity->first_position);
     kv_put(message, shape->dp_rank);
-    put_ids(message, kv_ids_within(shape->ids, shape->extent.tokens));
+    kv_put_ids(message, kv_ids_within(shape->ids, shape->extent.tokens));
 }
 
 void kv_get_shape(struct kv_message *message, struct kv_shape *shape, const kv_layout *model)
@@ -167,5 +169,5 @@ void kv_get_shape(struct kv_message *message, struct kv_shape *shape, const kv_l
     identity->keys = kv_get_at_most(message, KV_KEYS_RAW);
     identity->first_position = kv_get_at_most(message, KV_MAX_TOKENS);
     shape->dp_rank = kv_get_at_most(message, model->dp_size - 1);
-    shape->ids = get_ids(message, tokens);
+    shape->ids = kv_get_ids(message, tokens);
 }

@@ -37,6 +37,7 @@ void kv_put_endpoint(struct kv_message *message, const struct kv_endpoint *endpo
 void kv_put_share(struct kv_message *message, const struct kv_share *share);
 void kv_put_scope(struct kv_message *message, const struct kv_scope *scope);
 void kv_put_part(struct kv_message *message, const struct kv_part *part);
+void kv_put_ids(struct kv_message *message, struct kv_ids ids);
 void kv_put_shape(struct kv_message *message, const struct kv_shape *shape, const kv_layout *model);
 
 /* Appends the fields of another message. */
@@ -53,6 +54,7 @@ void kv_get_endpoint(struct kv_message *message, struct kv_endpoint *endpoint);
 struct kv_share kv_get_share(struct kv_message *message, const kv_layout *model);
 struct kv_scope kv_get_scope(struct kv_message *message);
 struct kv_part kv_get_part(struct kv_message *message, const kv_layout *model, uint64_t buffer_bytes);
+struct kv_ids kv_get_ids(struct kv_message *message, uint32_t tokens);
 void kv_get_shape(struct kv_message *message, struct kv_shape *shape, const kv_layout *model);
 
 /* The number of items that follow, each of at least one field. */

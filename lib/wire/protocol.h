@@ -3,10 +3,13 @@
 #ifndef KV_WIRE_PROTOCOL_H
 #define KV_WIRE_PROTOCOL_H
 
-#define KV_PROTOCOL_VERSION 4
+#define KV_PROTOCOL_VERSION 5
 
 /* A flag of KV_OP_OFFER. The claimant will map no rank, so a paused sequence can stay in the host tier. */
 #define KV_IN_PLACE (1U << 31)
+
+/* Another. The request ends with a shape and the engine's block tables, and names no sequence. */
+#define KV_OF_BLOCKS (1U << 30)
 
 #define KV_MOST_AWAITED 2 /* layers in one KV_OP_AWAIT */
 
@@ -19,7 +22,7 @@ enum kv_op {
 
     /* To any rank. */
     KV_OP_ROSTER = 10,  /* -> the pool's descriptor */
-    KV_OP_MAP,          /* -> GPU, bytes, pages, share, planes; and the memory's file descriptor */
+    KV_OP_MAP,          /* -> floor plan; and the memory's file descriptor */
     KV_OP_OPEN_RING,    /* -> bytes; and the file descriptor of the sender's staging */
     KV_OP_OPEN_UCX,     /* on a GPU, TCP only, UCX address -> the same */
     KV_OP_OPEN_CUSTOM,  /* name, address -> the same */
@@ -45,12 +48,17 @@ enum kv_op {
     KV_OP_NCCL_SEND,    /* offer, chunk size, legs */
     KV_OP_NCCL_RECEIVE, /* id, origin, chunk size, legs */
 
+    /* From an engine on the rank's host, which is its tenant for as long as the connection lasts. */
+    KV_OP_ATTACH, /* with a pidfd, if it can -> layout, room; and the file descriptor of its news */
+    KV_OP_TENANT, /* for each shelf the pages that it returns, and a kv_errand */
+
     /* From rank 0 to the other ranks. A staged change waits on its connection for COMMIT or ABORT. A name is
        an id, an origin, tokens, a revision and a DP rank. */
     KV_OP_LOCATE = 35, /* id, unpublished -> origin, serial, revision, paused and shape, or nothing */
-    KV_OP_PIN,         /* offer, lease, in place, streaming, name -> pages */
-    KV_OP_EXTEND,      /* offer, lease */
-    KV_OP_UNPIN,       /* offers */
+    KV_OP_PIN, /* offer, lease, in place, of blocks; and streaming and a name, or id, shape, tables -> pages
+                */
+    KV_OP_EXTEND, /* offer, lease */
+    KV_OP_UNPIN,  /* offers */
 
     KV_OP_STAGE_FILL,      /* id, origin, shape, reuses, seed */
     KV_OP_STAGE_PULL,      /* id, origin, shape, reuses, and any supply -> outcome */
@@ -63,8 +71,9 @@ enum kv_op {
     KV_OP_STAGE_LOAD,      /* load, tasks to spare, task, flags, manifest -> standing, bytes, victims */
     KV_OP_STAGE_VICTIMS,   /* tasks -> whether each must stay */
     KV_OP_CHECK_LOAD,
-    KV_OP_STAGE_TASK,  /* task, verb -> standing */
-    KV_OP_STAGE_CLEAR, /* sequences too */
+    KV_OP_STAGE_TASK,   /* task, verb -> standing */
+    KV_OP_STAGE_SETTLE, /* id, DP rank, key */
+    KV_OP_STAGE_CLEAR,  /* sequences too */
     KV_OP_COMMIT,
     KV_OP_ABORT,      /* status, sentence */
     KV_OP_SUM,        /* name -> sum */
@@ -102,8 +111,25 @@ enum kv_op {
     KV_OP_BEGIN_LOAD,    /* task, flags, manifest -> load, the bytes that each rank awaits */
     KV_OP_END_LOAD,      /* complete -> `task` */
     KV_OP_CHANGE_TASK,   /* task, verb -> `task` */
+    KV_OP_SETTLE,        /* id, DP rank, key of a proposal */
 
     KV_OP_END
+};
+
+/* A copy is a shape, an origin, a revision, whether it may be indexed, and block tables. */
+enum kv_errand {
+    KV_ONLY_RETURN,
+    KV_MAP_MEMORY, /* -> floor plan; and the memory's file descriptor */
+    KV_BORROW,     /* shelf, least, most, id -> pages */
+    KV_GET_NEWS, /* -> how often the cache has been emptied; ids with tags, of the sequences that have gone */
+    KV_CHECK_ID, /* id */
+    KV_FETCH,    /* id, tag -> copy */
+    KV_PROPOSE,  /* id, tag, key, emptyings; and to publish, a copy */
+    KV_CLAIM_PREFIX, /* claims, most tokens, shape, ids -> tokens, host blocks; and for a claim, a copy */
+    KV_FORGET_PREFIXES,
+    KV_SURVEY, /* -> occupancy */
+    KV_DETACH,
+    KV_ERRAND_END
 };
 
 #endif

@@ -1,6 +1,6 @@
 /* Sequences with windows, sinks, states and cross-attention, made by real steps, move between random layouts.
  */
-#include "stepper.h"
+#include "improvise.h"
 
 #include "base/numbers.h"
 
@@ -16,58 +16,6 @@ static struct stepper source;
 static struct stepper target;
 static struct story story; /* of the source's "s" */
 
-static void advance(const struct stepper *stepper, const char *id, struct story *told, uint32_t tokens)
-{
-    story_lengthen(told, tokens);
-    stepper_pass(stepper, id, told, tokens);
-}
-
-/* Takes a step and goes back on it, by a pop or by a fork, if the pool has kept enough for that. */
-static void take_a_detour(const struct stepper *stepper, struct story *told)
-{
-    uint32_t tokens = 1 + random_below(stepper->history + 1);
-    uint32_t before = told->tokens;
-    advance(stepper, "s", told, tokens);
-    if ((model_has(&model, STATE_CACHE) && !stepper->history) ||
-        (told->evicted && before < told->sinks + told->evicted))
-        return;
-    told->tokens = before;
-    if (random_below(2)) {
-        stepper_pop(stepper, "s", tokens);
-        return;
-    }
-    stepper_fork(stepper, "s", "child", before);
-    stepper_remove(stepper, "s");
-    stepper_fork(stepper, "child", "s", KV_ALL_TOKENS);
-    stepper_publish(stepper, "s");
-    stepper_remove(stepper, "child");
-}
-
-static void speculate(const struct stepper *stepper, struct story *told, bool accepts)
-{
-    struct story drafted = *told;
-    uint32_t tokens = 1 + random_below(3);
-    story_lengthen(&drafted, tokens);
-    stepper_draft(stepper, "s", &drafted, tokens);
-    if (accepts) {
-        stepper_accept(stepper, "s", tokens);
-        *told = drafted;
-    }
-}
-
-static void go_on(const struct stepper *stepper, struct story *told, uint32_t rounds)
-{
-    while (rounds-- > 0) {
-        uint32_t deed = random_below(4);
-        if (deed == 0)
-            take_a_detour(stepper, told);
-        else if (deed == 1)
-            speculate(stepper, told, true);
-        else
-            advance(stepper, "s", told, PICK(1, 2, 1 + random_below(24)));
-    }
-}
-
 static void choose_case(unsigned number, uint32_t most_ranks)
 {
     seed_case(number);
@@ -75,11 +23,7 @@ static void choose_case(unsigned number, uint32_t most_ranks)
     kv_dtype dtype = 1 + random_below(KV_INT8);
     stepper_choose(&source, &model, dtype, most_ranks);
     stepper_choose(&target, &model, PICK(dtype, 1 + random_below(KV_INT8)), most_ranks);
-    story = (struct story){.encoder_word = (uint32_t)random_bits()};
-    story.encoder_tokens = model_has(&model, CROSS_CACHE) ? PICK(0, 1, 1 + random_below(50), 33) : 0;
-    uint32_t sinks = PICK(0, 1, 4, 9);
-    if (random_below(2))
-        story_set_window(&story, sinks + PICK(1, 6, 20), sinks);
+    story = random_empty_story(&model);
 }
 
 static void start(void)

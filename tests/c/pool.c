@@ -84,7 +84,7 @@ static void a_snapshot_outlives_its_sequence(void **state)
     assert_ok(kv_seq_create(pool, "s", 16, NULL));
     assert_fails(kv_sequence_find(pool, "s", &original), KV_NOT_FOUND, "'s'");
     assert_ok(kv_seq_publish(pool, "s", NULL));
-    assert_fails(kv_seq_publish(pool, "s", NULL), KV_EXISTS, "published");
+    assert_ok(kv_seq_publish(pool, "s", NULL));
     assert_ok(kv_sequence_find(pool, "s", &original));
     assert_ok(kv_sequence_snapshot(pool, original, false, KV_NO_DEADLINE, &snapshot));
     kv_sequence_release(pool, original);

@@ -26,7 +26,7 @@ void stepper_choose(struct stepper *stepper, const struct story_model *model, kv
     split->model = NULL;
 }
 
-static kv_layout *layout_of_split(const struct stepper *stepper)
+kv_layout *stepper_layout(const struct stepper *stepper)
 {
     const struct naive_pool *split = &stepper->served.pool;
     char stages[64] = "";
@@ -45,34 +45,55 @@ void stepper_start(struct stepper *stepper, const char *name)
     struct naive_pool *split = &stepper->served.pool;
     kv_capacity capacity = {sizeof capacity, .tokens = 512ULL * split->cp, .staging_bytes = 4 << 20,
                             .sequences = 16, .history = stepper->history};
-    kv_step_options limits = {sizeof limits, .requests = 1, .drafts = STEPPER_MAX_PASS,
-                              .tokens = 2ULL * STEPPER_MAX_PASS};
-    split->layout = layout_of_split(stepper);
+    split->layout = stepper_layout(stepper);
     split->rank_count = kv_layout_ranks(split->layout);
     for (uint32_t rank = 0; rank < split->rank_count; rank++) {
         kv_pool_options options = {sizeof options, &capacity, split->device ? split->device : test_device(),
                                    rank, .threads = 1};
         assert_ok(kv_pool_create(split->layout, &options, &split->ranks[rank]));
+    }
+    start_servers(&stepper->served, (kv_server_options){.name = name});
+    stepper_hire(stepper, name);
+}
+
+void stepper_hire(struct stepper *stepper, const char *name)
+{
+    struct naive_pool *split = &stepper->served.pool;
+    kv_step_options limits = {sizeof limits, .requests = 1, .drafts = STEPPER_MAX_PASS,
+                              .tokens = 2ULL * STEPPER_MAX_PASS};
+    for (uint32_t rank = 0; rank < split->rank_count; rank++) {
         if (!naive_is_in_group(split, rank))
             continue;
         struct engine_rank *engine = &stepper->engines[stepper->count++];
         engine->pool = split->ranks[rank];
+        if (stepper->attaches)
+            assert_ok(kv_pool_attach(
+                name, &(kv_attach_options){sizeof(kv_attach_options), rank, .threads = 1}, &engine->pool));
         engine->scratch = borrow_memory(engine->pool, SCRATCH_BYTES);
         engine->hand = rank / split->tp % split->cp;
         assert_ok(kv_step_create(engine->pool, &limits, &engine->step));
     }
-    start_servers(&stepper->served, (kv_server_options){.name = name});
+}
+
+void stepper_dismiss(struct stepper *stepper)
+{
+    EACH_ENGINE (engine, stepper) {
+        read_memory(engine->pool, &(char){0}, engine->scratch, 1); /* lets the stream finish */
+        kv_step_destroy(engine->step);
+        return_memory(engine->pool, engine->scratch);
+        if (stepper->attaches)
+            kv_pool_destroy(engine->pool);
+    }
+    stepper->count = 0;
 }
 
 void stepper_stop(struct stepper *stepper)
 {
     assert_ok(kv_client_clear(stepper->served.client));
-    EACH_ENGINE (engine, stepper) {
-        assert_ok(kv_pool_clear(engine->pool, NULL));
-        read_memory(engine->pool, &(char){0}, engine->scratch, 1); /* lets the stream finish */
-        kv_step_destroy(engine->step);
-        return_memory(engine->pool, engine->scratch);
-    }
+    EACH_ENGINE (engine, stepper)
+        if (!stepper->attaches)
+            assert_ok(kv_pool_clear(engine->pool, NULL));
+    stepper_dismiss(stepper);
     await_pages_used(&stepper->served, 0);
     stop_serving(&stepper->served);
 }

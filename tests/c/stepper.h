@@ -12,7 +12,8 @@ struct stepper {
     struct served served; /* its pool has the split */
     const struct story_model *model;
     uint32_t history;
-    bool reuses; /* its layout has `block_reuse` */
+    bool reuses;   /* its layout has `block_reuse` */
+    bool attaches; /* its engines attach to the ranks, and are not those themselves */
 
     uint32_t count;
     struct engine_rank {
@@ -29,10 +30,17 @@ struct stepper {
          engine < (stepper)->engines + (stepper)->count; engine++)
 /* NOLINTEND(bugprone-macro-parentheses) */
 
+/* Of the chosen split. */
+kv_layout *stepper_layout(const struct stepper *stepper);
+
 /* Chooses the split and the history. */
 void stepper_choose(struct stepper *stepper, const struct story_model *model, kv_dtype dtype,
                     uint32_t most_ranks);
 void stepper_start(struct stepper *stepper, const char *name);
+
+/* Give a served pool its engines, and take them away. */
+void stepper_hire(struct stepper *stepper, const char *name);
+void stepper_dismiss(struct stepper *stepper);
 
 /* Clears the pool, and fails if that leaves a page in use. */
 void stepper_stop(struct stepper *stepper);

@@ -20,6 +20,7 @@
     X(cuMemAlloc) X(cuMemFree) X(cuMemFreeHost) X(cuMemGetInfo) X(cuMemHostAlloc) \
     X(cuMemHostGetDevicePointer) X(cuMemHostRegister) X(cuMemHostUnregister) \
     X(cuIpcCloseMemHandle) X(cuIpcGetMemHandle) X(cuIpcOpenMemHandle) \
+    X(cuMemGetAddressRange) X(cuPointerGetAttribute) \
     X(cuMemcpyDtoDAsync) X(cuMemcpyDtoHAsync) X(cuMemcpyHtoDAsync) X(cuMemsetD8Async) \
     X(cuStreamCreateWithPriority) X(cuStreamDestroy) X(cuStreamIsCapturing) X(cuStreamQuery) \
     X(cuStreamSynchronize) X(cuStreamWaitEvent) \

@@ -56,12 +56,19 @@ kv_status kv_cuda_drain(struct kv_device *device, CUstream stream);
 /* Among the GPUs that this process sees; KV_UNSUPPORTED if it is none of them. Need not be entered. */
 kv_status kv_cuda_find_by_uuid(struct kv_device *device, const char *uuid, int *ordinal);
 
+/* memory.c. KV_UNSUPPORTED unless this GPU can read the memory of the one with that UUID. */
+kv_status kv_cuda_check_peer_access(struct kv_device *device, const char *owner);
+
 /* The entries of the operations table, which enter the device themselves. */
 #define KV_CUDA_OP(name) __typeof__(*kv_host_ops.name) kv_cuda_##name
 KV_CUDA_OP(available);
 KV_CUDA_OP(allocate);
 KV_CUDA_OP(import);
 KV_CUDA_OP(release);
+KV_CUDA_OP(check_address);
+KV_CUDA_OP(share_allocation);
+KV_CUDA_OP(open_allocation);
+KV_CUDA_OP(close_allocation);
 KV_CUDA_OP(pin);
 KV_CUDA_OP(unpin);
 KV_CUDA_OP(allocate_buffer);

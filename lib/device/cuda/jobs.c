@@ -84,10 +84,11 @@ kv_status kv_cuda_conversion_job(const struct kv_box *box, const uint64_t shifts
         for (unsigned level = 0; level < nest.depth; level++)
             job->scale_stride[level][side] = nest.loops[level].stride[KV_SOURCE_SCALE + side];
     }
-    job->dim = box->dim;
+    job->dim = (uint16_t)box->dim;
     job->dtype[0] = (uint8_t)box->from;
     job->dtype[1] = (uint8_t)box->to;
     job->lanes_shift = log2_rounded_up(kv_min(KV_CUDA_WARP, kv_divide_up(box->dim, KV_CUDA_PACK)));
+    job->keeps_scales = box->keeps_scales;
     job->aligned = is_in_aligned_packs(box, shifts, &nest);
     job->rows.depth = 0;
     return add_nest(&job->rows, box, &nest, 1, (KV_CUDA_WARP >> job->lanes_shift) * KV_CUDA_ROWS_IN_FLIGHT);

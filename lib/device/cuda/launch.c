@@ -132,7 +132,7 @@ static void add_job(struct kv_queue *queue, enum kv_kernel kernel)
 static kv_status add_box(struct kv_batch *batch, const struct kv_box *box)
 {
     static const uint64_t unmoved[KV_ENDS];
-    enum kv_kernel kernel = box->from == box->to ? KV_COPY_KERNEL : KV_CONVERT_KERNEL;
+    enum kv_kernel kernel = kv_box_converts(box) ? KV_CONVERT_KERNEL : KV_COPY_KERNEL;
     void *job;
     KV_TRY(make_room(batch, kernel, &job));
     KV_TRY(kernel == KV_COPY_KERNEL ? kv_cuda_copy_job(box, unmoved, job)

@@ -84,7 +84,7 @@ kv_status kv_cuda_allocate(struct kv_device *device, uint64_t bytes, struct kv_m
     return status;
 }
 
-static kv_status check_peer_access(struct kv_device *device, const char *owner)
+kv_status kv_cuda_check_peer_access(struct kv_device *device, const char *owner)
 {
     int ordinal;
     CUdevice peer;
@@ -99,13 +99,16 @@ static kv_status check_peer_access(struct kv_device *device, const char *owner)
                : kv_fail(KV_UNSUPPORTED, "GPU %d has no peer access to GPU %d", device->ordinal, ordinal);
 }
 
-static kv_status map_foreign(struct kv_device *device, int fd, const char *owner, struct kv_memory *memory)
+static kv_status map_foreign(struct kv_device *device, int fd, const char *owner, bool writable,
+                             struct kv_memory *memory)
 {
     CUmemGenericAllocationHandle handle;
-    KV_TRY(check_peer_access(device, owner));
+    KV_TRY(kv_cuda_check_peer_access(device, owner));
     KV_TRY(KV_CUDA(device, cuMemImportFromShareableHandle, &handle, (void *)(intptr_t)fd,
                    CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR));
-    kv_status status = map(device, handle, CU_MEM_ACCESS_FLAGS_PROT_READ, memory);
+    kv_status status =
+        map(device, handle, writable ? CU_MEM_ACCESS_FLAGS_PROT_READWRITE : CU_MEM_ACCESS_FLAGS_PROT_READ,
+            memory);
     kv_cuda.cuMemRelease(handle);
     if (status)
         kv_cuda_release(device, memory);
@@ -113,12 +116,12 @@ static kv_status map_foreign(struct kv_device *device, int fd, const char *owner
 }
 
 /* Containers, MIG and virtual machines forbid sharing in ways that the driver has no one error for. */
-kv_status kv_cuda_import(struct kv_device *device, int fd, uint64_t bytes, const char *owner,
+kv_status kv_cuda_import(struct kv_device *device, int fd, uint64_t bytes, const char *owner, bool writable,
                          struct kv_memory *memory)
 {
     kv_status status;
     *memory = (struct kv_memory){.bytes = bytes, .fd = -1};
-    KV_ENTERED(device, status, map_foreign(device, fd, owner, memory));
+    KV_ENTERED(device, status, map_foreign(device, fd, owner, writable, memory));
     return status == KV_SYSTEM || status == KV_DENIED ? KV_UNSUPPORTED : status;
 }
 

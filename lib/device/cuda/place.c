@@ -57,8 +57,8 @@ static kv_status describe(const struct kv_placing *placing, struct kv_cuda_placi
     memcpy(launch->block, placing->block, sizeof launch->block);
     launch->count_at = placing->count_at;
     launch->count = placing->count;
-    return box->from == box->to ? kv_cuda_copy_job(box, shifts, &launch->job.rows)
-                                : kv_cuda_conversion_job(box, shifts, &launch->job);
+    return !kv_box_converts(box) ? kv_cuda_copy_job(box, shifts, &launch->job.rows)
+                                 : kv_cuda_conversion_job(box, shifts, &launch->job);
 }
 
 /* It is the engine's own work, so the budget of multiprocessors does not apply. */
@@ -69,7 +69,7 @@ static kv_status launch(struct kv_device *device, CUstream stream, const struct 
     uint64_t warps = (uint64_t)placing->count * described.job.rows.tiles.end;
     uint64_t blocks = kv_min(kv_divide_up(warps, KV_CUDA_PLACING_THREADS / KV_CUDA_WARP),
                              (uint64_t)BLOCKS_ON_A_MULTIPROCESSOR * device->gpu->multiprocessors);
-    CUfunction kernel = device->gpu->placing_kernels[placing->strand.box.from != placing->strand.box.to];
+    CUfunction kernel = device->gpu->placing_kernels[kv_box_converts(&placing->strand.box)];
     struct kv_cuda_grid grid = {{(uint32_t)blocks, 1}, .threads = KV_CUDA_PLACING_THREADS};
     return kv_cuda_launch_for_caller(device, stream, kernel, grid, &described);
 }

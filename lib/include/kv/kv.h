@@ -10,6 +10,8 @@
 #define KV_KV_H
 
 #include <kv/adapter.h>
+#include <kv/adopt.h>
+#include <kv/attach.h>
 #include <kv/attention.h>
 #include <kv/client.h>
 #include <kv/descriptor.h>

@@ -44,6 +44,10 @@ kv_status kv_seq_mark(kv_pool *pool, const char *id, uint32_t layer, uint64_t to
  * failed short of that, this gives its error. */
 kv_status kv_seq_wait_layer(kv_pool *pool, const char *id, uint32_t layer, uint64_t tokens, double timeout);
 
+/* Waits until the receive into the sequence has ended, and gives the whole pool's result as `outcome`, with
+ * its sentence. A `timeout` of 0 only looks. */
+kv_status kv_seq_wait_receive(kv_pool *pool, const char *id, double timeout, kv_status *outcome);
+
 /* Adjacent places in the pool, where place p is position p % tokens_per_block of page p / tokens_per_block.
  */
 typedef struct kv_slot_run {

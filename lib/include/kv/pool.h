@@ -28,7 +28,8 @@ typedef struct kv_pool_options {
     const char *eviction;     /* of cached blocks: "adaptive", the default, or "lru" */
 } kv_pool_options;
 
-/* The one piece of memory that holds all of a rank's planes. */
+/* The one piece of memory that holds all of a rank's planes. An adopted pool has none, and gives only `gpu`.
+ */
 typedef struct kv_memory_info {
     size_t size; /* set by the caller */
     void *base;
@@ -114,6 +115,9 @@ void kv_pool_destroy(kv_pool *pool);
 
 void kv_pool_get_usage(kv_pool *pool, uint64_t *pages_total, uint64_t *pages_used);
 
+/* Lives as long as the pool. */
+const kv_layout *kv_pool_layout(const kv_pool *pool);
+
 kv_status kv_pool_get_memory(const kv_pool *pool, kv_memory_info *memory);
 
 /* KV_NOT_FOUND if the rank does not hold that layer, or the layer has no such array. */
@@ -129,7 +133,7 @@ kv_status kv_seq_create(kv_pool *pool, const char *id, uint64_t tokens, const kv
 /* Says that this rank's pages are written, once the work now on `stream` is done; it does not wait for that,
  * but offers do. An offer shares the pages, so from now on they may change only through libkv's calls and
  * steps. A client can now remove or move the sequence, which waits for the steps that have begun but for no
- * other work. KV_EXISTS the second time. */
+ * other work. Clients see later steps at once, but in an attached pool only after another call. */
 kv_status kv_seq_publish(kv_pool *pool, const char *id, void *stream);
 
 /* The id is free at once. The pages stay in use until the work now on `stream` is done, and any offer has

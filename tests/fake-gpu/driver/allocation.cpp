@@ -175,6 +175,22 @@ CUresult cuMemGetAddressRange(CUdeviceptr *base, size_t *bytes, CUdeviceptr addr
     });
 }
 
+CUresult cuPointerGetAttribute(void *value, CUpointer_attribute attribute, CUdeviceptr address)
+{
+    return call(__func__, in_context, [&] {
+        const Region *region = region_at(address);
+        if (!region)
+            refuse(CUDA_ERROR_INVALID_VALUE);
+        int &result = output(static_cast<int *>(value));
+        if (attribute == CU_POINTER_ATTRIBUTE_MEMORY_TYPE) {
+            result = region->is_host ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE;
+            return;
+        }
+        require_value(attribute == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, "the stand-in lacks that attribute");
+        result = region->physical ? region->physical->device() : region->owner->device();
+    });
+}
+
 CUresult cuIpcGetMemHandle(CUipcMemHandle *handle, CUdeviceptr address)
 {
     return call(__func__, in_context, [&] {
