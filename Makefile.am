@@ -27,36 +27,9 @@ dist_examples_SCRIPTS = share/examples/demo.sh
 benchdir = $(pkgdatadir)/bench
 dist_bench_SCRIPTS = share/bench/attention_vs_pytorch.py
 
-dist_man_MANS = \
-	man/kv-bench.1 \
-	man/kv-ctl.1 \
-	man/kv-inspect.1 \
-	man/kv-recv.1 \
-	man/kv-send.1 \
-	man/kv-serve.1 \
-	man/lora-load.1 \
-	man/libkv.3 \
-	man/kv-attention.3 \
-	man/kv-lora.3 \
-	man/kv-sequences.3 \
-	man/kv-transceiver.3 \
-	man/kv-adapter.5 \
-	man/kv-descriptor.5 \
-	man/kv-archive.5 \
-	man/kv-exchange.5 \
-	man/kv-architecture.7 \
-	man/kv-eviction.7 \
-	man/kv-gpu.7 \
-	man/kv-group.7 \
-	man/kv-host-tier.7 \
-	man/kv-layout.7 \
-	man/kv-performance.7 \
-	man/kv-reuse.7 \
-	man/kv-security.7 \
-	man/kv-tools.7
-
 include lib/Makefile.inc
 include bin/Makefile.inc
+include man/Makefile.inc
 include tests/Makefile.inc
 include tests/fake-gpu/Makefile.inc
 include tests/faults/Makefile.inc
