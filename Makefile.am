@@ -21,7 +21,7 @@ share/kv-serve@.service: share/kv-serve@.service.in Makefile
 	$(AM_V_GEN)$(MKDIR_P) share && sed 's|[@]bindir[@]|$(bindir)|' $(srcdir)/share/kv-serve@.service.in >$@
 
 examplesdir = $(pkgdatadir)/examples
-dist_examples_DATA = share/examples/move.c
+dist_examples_DATA = share/examples/engine.c share/examples/move.c
 dist_examples_SCRIPTS = share/examples/demo.sh
 
 benchdir = $(pkgdatadir)/bench
