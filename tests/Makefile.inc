@@ -1,6 +1,7 @@
 # Tests that need no device; those that run on both kinds; and those for GPUs alone.
 host_programs = tests/c/adapters tests/c/descriptors tests/c/kernels tests/c/tasks
-host_scripts = bench capacity hosts inspect models operations partition sequences-files soak steps trtllm usage wire
+host_scripts = bench capacity hosts inspect manual models operations partition sequences-files soak steps trtllm \
+	usage wire
 device_programs = tests/c/layers tests/c/leases tests/c/moves tests/c/planner tests/c/pool tests/c/sharing \
 	tests/c/staging tests/c/transceiver tests/c/transfers
 device_scripts = faults files lora sequences serve transfer
