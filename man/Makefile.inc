@@ -1,5 +1,7 @@
 api_pages = \
 	man/kv-adapters.3 \
+	man/kv-adopt.3 \
+	man/kv-attach.3 \
 	man/kv-attention.3 \
 	man/kv-client.3 \
 	man/kv-descriptors.3 \

@@ -43,6 +43,18 @@ static void print_hosts(const json_t *hosts)
     }
 }
 
+static void print_engines(const json_t *pool)
+{
+    const json_t *ranks = json_object_get(pool, "ranks");
+    double attached = 0;
+    for (size_t rank = 0; rank < json_array_size(ranks); rank++)
+        attached += number_at(json_array_get(ranks, rank), "attached");
+    if (json_is_true(json_object_get(pool, "adopted")))
+        print_row("memory", "an engine's own");
+    if (attached > 0)
+        print_row("engines", "%s attached, over all ranks", count_cell(attached).text);
+}
+
 static void print_staging(const json_t *ranks)
 {
     double bytes = 0;
@@ -135,6 +147,7 @@ void print_pool(const json_t *pool)
             print_row(rank ? "" : "GPUs", "rank %-4zu %s", rank,
                       json_string_value(json_array_get(gpus, rank)));
     print_hosts(json_object_get(pool, "hosts"));
+    print_engines(pool);
     if (json_object_get(pool, "pages_used"))
         print_occupancy(pool);
     const json_t *reuse = json_object_get(pool, "reuse");

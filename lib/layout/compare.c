@@ -1,5 +1,6 @@
 /* Finds the fields in which two layouts or descriptors differ. */
 #include "base/json_fields.h"
+#include "base/options.h"
 #include "layout/comm.h"
 #include "layout/descriptor.h"
 #include "layout/layout_json.h"
@@ -185,6 +186,7 @@ kv_status kv_layout_check_transfer(const kv_layout *source, const kv_layout *des
 {
     KV_REQUIRE(source);
     KV_REQUIRE(destination);
+    KV_TRY(kv_flags_check(flags, KV_ALLOW_LOSSY));
     if (source->layer_count != destination->layer_count ||
         memcmp(source->layers, destination->layers, source->layer_count * sizeof *source->layers) != 0 ||
         known_and_different(source->model_id, destination->model_id) ||

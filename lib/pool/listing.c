@@ -172,14 +172,20 @@ kv_status kv_pool_get_reuse_info(kv_pool *pool, kv_reuse_info *info)
     return kv_pool_unlock(pool, kv_options_write(info, &found, sizeof found));
 }
 
-void kv_pool_get_usage(kv_pool *pool, uint64_t *pages_total, uint64_t *pages_used)
+kv_status kv_pool_get_usage(kv_pool *pool, uint64_t *pages_total, uint64_t *pages_used)
 {
+    KV_REQUIRE(pool);
+    KV_REQUIRE(pages_total);
+    KV_REQUIRE(pages_used);
+    struct kv_occupancy occupancy = {0};
+    if (pool->landlord)
+        KV_TRY(ask_landlord(pool, &occupancy));
     pthread_mutex_lock(&pool->lock);
     struct tally tally = count_pages(pool, false);
     pthread_mutex_unlock(&pool->lock);
     *pages_total = tally.total;
-    struct kv_occupancy occupancy = {0};
-    *pages_used = pool->landlord && !ask_landlord(pool, &occupancy) ? occupancy.used : tally.used;
+    *pages_used = pool->landlord ? occupancy.used : tally.used;
+    return KV_OK;
 }
 
 kv_status kv_pool_get_info(kv_pool *pool, kv_pool_info *info)

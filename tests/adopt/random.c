@@ -55,7 +55,7 @@ static void prefill(void)
 {
     stepper_create(&plain, "s", &story);
     for (uint32_t passes = 1 + random_below(3); passes > 0; passes--)
-        advance(&plain, "s", &story, 1 + random_below(STEPPER_MAX_PASS));
+        play_pass(&plain, "s", &story, 1 + random_below(STEPPER_MAX_PASS));
 }
 
 static void a_receive_writes_its_blocks_and_nothing_else(void **state)
@@ -130,7 +130,7 @@ static void lent_blocks_make_it_a_pool_like_any_other(void **state)
                                               BLOCKS));
         prefill();
         receive(&adopted.stepper, offer(&plain, KV_MOVE), 0, 0);
-        advance(&adopted.stepper, "s", &story, 1 + random_below(9));
+        play_pass(&adopted.stepper, "s", &story, 1 + random_below(9));
         speculate(&adopted.stepper, &story, true);
         receive(&plain, offer(&adopted.stepper, KV_MOVE), 0, 0);
         assert_ok(stepper_compare(&plain, "s", &story));

@@ -22,7 +22,7 @@ static int start(void **state)
     second = adopted.stepper.engines[1].pool;
     story = (struct story){0};
     stepper_create(&plain, "s", &story);
-    advance(&plain, "s", &story, 10);
+    play_pass(&plain, "s", &story, 10);
     return 0;
 }
 

@@ -73,7 +73,7 @@ static void the_next_engines_go_on_from_what_was_published(void **state)
         stepper_publish(&source, "s");
         struct digest digest = digest_of(source.served.client, "s");
         struct story lost = story;
-        advance(&source, "s", &lost, 1 + random_below(20));
+        play_pass(&source, "s", &lost, 1 + random_below(20));
         assert_string_equal(digest_of(source.served.client, "s").text, digest.text);
 
         stepper_dismiss(&source);

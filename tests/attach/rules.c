@@ -48,7 +48,7 @@ static int stop(void **state)
 static void write_privately(const char *id, uint32_t tokens)
 {
     stepper_reserve(&pool, id, &story);
-    advance(&pool, id, &story, tokens);
+    play_pass(&pool, id, &story, tokens);
 }
 
 static int64_t tokens_seen_by_clients(const char *id)
@@ -90,7 +90,7 @@ static void a_change_appears_when_the_last_rank_has_made_it(void **state)
     assert_ok(kv_seq_publish(second, "s", NULL));
     assert_int_equal(tokens_seen_by_clients("s"), 10);
 
-    advance(&pool, "s", &story, 3);
+    play_pass(&pool, "s", &story, 3);
     assert_ok(kv_seq_publish(second, "s", NULL));
     assert_int_equal(tokens_seen_by_clients("s"), 10);
     assert_ok(kv_seq_publish(first, "s", NULL));
@@ -215,7 +215,7 @@ static void steps_seldom_ask_the_pool_for_anything(void **state)
     kv_attachment_of(first)->has_steward = false;
     write_privately("s", 1);
     while (story.tokens < 12 * BLOCK)
-        advance(&pool, "s", &story, 1);
+        play_pass(&pool, "s", &story, 1);
     assert_int_equal(loans, 12 / (1 + PAGES / 64));
     assert_ok(stepper_compare(&pool, "s", &story));
 }
@@ -239,7 +239,7 @@ static void published_blocks_are_reused_until_the_cache_is_emptied(void **state)
     kv_seq_options options = {sizeof options, .salt = "a",
                               .token_ids = &(kv_token_ids){sizeof(kv_token_ids), ids, .count = 10}};
     assert_int_equal(claim_everywhere("s", &options), 0);
-    advance(&pool, "s", &story, 10);
+    play_pass(&pool, "s", &story, 10);
     stepper_publish(&pool, "s");
     stepper_remove(&pool, "s");
 

@@ -1,6 +1,6 @@
 #include "improvise.h"
 
-void advance(const struct stepper *stepper, const char *id, struct story *told, uint32_t tokens)
+void play_pass(const struct stepper *stepper, const char *id, struct story *told, uint32_t tokens)
 {
     story_lengthen(told, tokens);
     stepper_pass(stepper, id, told, tokens);
@@ -11,7 +11,7 @@ static void take_a_detour(const struct stepper *stepper, struct story *told)
 {
     uint32_t tokens = 1 + random_below(stepper->history + 1);
     uint32_t before = told->tokens;
-    advance(stepper, "s", told, tokens);
+    play_pass(stepper, "s", told, tokens);
     if ((model_has(stepper->model, STATE_CACHE) && !stepper->history) ||
         (told->evicted && before < told->sinks + told->evicted))
         return;
@@ -48,7 +48,7 @@ void go_on(const struct stepper *stepper, struct story *told, uint32_t rounds)
         else if (deed == 1)
             speculate(stepper, told, true);
         else
-            advance(stepper, "s", told, PICK(1, 2, 1 + random_below(24)));
+            play_pass(stepper, "s", told, PICK(1, 2, 1 + random_below(24)));
     }
 }
 

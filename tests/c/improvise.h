@@ -7,7 +7,7 @@
 /* With a random window and encoder. */
 struct story random_empty_story(const struct story_model *model);
 
-void advance(const struct stepper *stepper, const char *id, struct story *told, uint32_t tokens);
+void play_pass(const struct stepper *stepper, const char *id, struct story *told, uint32_t tokens);
 
 /* These act on "s". The second steps, drafts, pops and forks. */
 void speculate(const struct stepper *stepper, struct story *told, bool accepts);

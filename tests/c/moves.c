@@ -154,7 +154,7 @@ static void check_restored_forks(void)
         stepper_publish(&source, ids[i]);
         stories[i] = story;
         if (random_below(2))
-            advance(&source, ids[i], &stories[i], 1 + random_below(24));
+            play_pass(&source, ids[i], &stories[i], 1 + random_below(24));
     }
     go_on(&source, &story, random_below(3));
     stories[COUNT(ids) - 1] = story;
@@ -165,7 +165,7 @@ static void check_restored_forks(void)
     assert_ok(kv_client_import(target.served.client, "s.tar", &options, NULL));
     compare_family(ids, stories, COUNT(ids));
     for (size_t i = 0; i < COUNT(ids); i++)
-        advance(&target, ids[i], &stories[i], PICK(1, 2, 9));
+        play_pass(&target, ids[i], &stories[i], PICK(1, 2, 9));
     compare_family(ids, stories, COUNT(ids));
     stop();
 }
@@ -210,7 +210,7 @@ static void one_changed_value_changes_the_digest_and_not_an_offer(void **state)
         choose_case(number, MOST_RANKS);
         start();
         go_on(&source, &story, random_below(4));
-        advance(&source, "s", &story, 9);
+        play_pass(&source, "s", &story, 9);
         struct story offered = story;
         struct digest digest = digest_of(source.served.client, "s");
         kv_descriptor *ticket = offer(0, 0);
@@ -301,7 +301,7 @@ static void a_streamed_pass_leaves_layer_by_layer(void **state)
         choose_case(number, MOST_RANKS);
         start();
         if (random_below(3))
-            advance(&source, "s", &story, 1 + random_below(STEPPER_MAX_PASS));
+            play_pass(&source, "s", &story, 1 + random_below(STEPPER_MAX_PASS));
         uint32_t tokens = 1 + random_below(STEPPER_MAX_PASS);
         kv_transceiver *receiver = follow_a_pass(tokens, number % 2 ? "auto" : "tls");
         for (const struct cache *cache = model.caches; cache < model.caches + model.count; cache++) {
@@ -353,10 +353,10 @@ static void only_what_follows_a_forked_prefix_is_written(void **state)
     for (unsigned number = 9000; number < 9000 + cases_for_device(CASES); number++) {
         choose_case(number, MOST_RANKS);
         start();
-        advance(&source, "s", &story, 1 + random_below(STEPPER_MAX_PASS));
+        play_pass(&source, "s", &story, 1 + random_below(STEPPER_MAX_PASS));
         struct story prefix = story;
         receive(offer(0, 0), (kv_receive_options){.as = "prefix"});
-        advance(&source, "s", &story, 1 + random_below(STEPPER_MAX_PASS));
+        play_pass(&source, "s", &story, 1 + random_below(STEPPER_MAX_PASS));
 
         stepper_fork(&target, "prefix", "s", KV_ALL_TOKENS);
         EACH_ENGINE (engine, &target)
@@ -382,7 +382,7 @@ static int start_with_everything(void **state)
     source.history = 2;
     story = (struct story){.encoder_tokens = 11, .encoder_word = 5, .window = 16, .sinks = 3};
     start();
-    advance(&source, "s", &story, 30);
+    play_pass(&source, "s", &story, 30);
     return 0;
 }
 
@@ -414,7 +414,7 @@ static void a_client_cannot_change_what_an_engine_has_changed(void **state)
     (void)state;
     kv_client *client = source.served.client;
     struct story before = story;
-    advance(&source, "s", &story, 1);
+    play_pass(&source, "s", &story, 1);
     assert_fails(kv_client_pop(client, "s", 1, NULL), KV_DENIED, "engine");
     assert_fails(kv_client_set_window(client, "s", 8, 3, NULL), KV_DENIED, "engine");
     assert_ok(stepper_compare(&source, "s", &story));

@@ -155,7 +155,7 @@ static void boxes_follow_pages_even_when_tokens_are_dealt_singly(void **state)
     static const struct kv_planes planes;
     kv_layout *model = layout_of("{'layers': [{'kind': 'mla', 'head_dim': 8}]}");
     struct kv_extent extent = {.tokens = TOKENS};
-    struct kv_view source = {{{0, 1}, 1, 0, 0, {2, 1, 1}, BLOCK, KV_BF16}, &planes, {{.pages = pages}}};
+    struct kv_view source = {{{0, 1}, 1, 0, 0, {2, 1, 1}, BLOCK, KV_BF16, 0}, &planes, {{.pages = pages}}};
     struct kv_view target = source;
     target.share.deal = (struct kv_deal){3, 0, 1};
 

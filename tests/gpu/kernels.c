@@ -229,7 +229,7 @@ static void copy_pages(uint32_t count)
 {
     for (uint64_t at = 0; at < count * 8 * KV_KIB; at += 8 * KV_KIB)
         execute_on_both(
-            &(struct kv_box){{{.at = at}, {.at = HALF + at}}, {1, 1, 1, 1, 1}, 4096, KV_F16, KV_F16});
+            &(struct kv_box){{{.at = at}, {.at = HALF + at}}, {1, 1, 1, 1, 1}, 4096, KV_F16, KV_F16, false});
     assert_ok(kv_batch_flush(&sides[GPU].batch));
 }
 

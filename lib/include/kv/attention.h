@@ -27,7 +27,7 @@ typedef enum kv_rope_scaling {
 #define KV_ROPE_UNTRUNCATED 2U /* YaRN's "truncate": false */
 
 /* From `factor` on, these are the fields of a Hugging Face config's rope_parameters, with their defaults. As
- * there, a scaling ignores those that are not its own. */
+ * there, a scaling ignores those that are not its own; but a factor without one is refused. */
 typedef struct kv_rope_options {
     size_t size;
     uint64_t flags;

@@ -15,7 +15,7 @@ typedef struct kv_client kv_client;
 typedef struct kv_client_options {
     size_t size;
     const char *key_file; /* for HOST:PORT; default: "key" in the runtime folder */
-    double timeout;       /* seconds for each call; default 60, or an hour for a file */
+    double timeout;       /* seconds for each call; default 60, 10 to describe, an hour for a file */
 
     /* Called from within a receive, an import, a load or an export, a few times a second. */
     void (*progress)(void *context, uint64_t bytes_done, uint64_t bytes);

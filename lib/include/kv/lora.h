@@ -27,7 +27,8 @@ typedef struct kv_lora_options {
     size_t size;
     kv_tier_size host; /* default: 1 GiB */
 
-    /* Default: 2% of a GPU, but no more than the host tier. A host pool by default has one tier that is both.
+    /* Default: 2% of a GPU's free memory, but no more than the host tier. A host pool by default has one tier
+     * that is both.
      */
     kv_tier_size device;
 

@@ -23,7 +23,7 @@ typedef struct kv_pool_options {
      * "cpu". */
     const char *device;
     uint32_t rank;
-    uint32_t threads;         /* that copy; default: the usable cores, shared among the ranks */
+    uint32_t threads;         /* that copy; default: the rank's share of the usable cores, up to 16 */
     uint64_t multiprocessors; /* of a GPU, that libkv's kernels occupy at most; default: a quarter of them */
     const char *eviction;     /* of cached blocks: "adaptive", the default, or "lru" */
 } kv_pool_options;
@@ -113,7 +113,7 @@ kv_status kv_pool_check(const kv_layout *layout, const kv_pool_options *options)
 /* The caller's streams must have finished with the sequences that it has not removed. */
 void kv_pool_destroy(kv_pool *pool);
 
-void kv_pool_get_usage(kv_pool *pool, uint64_t *pages_total, uint64_t *pages_used);
+kv_status kv_pool_get_usage(kv_pool *pool, uint64_t *pages_total, uint64_t *pages_used);
 
 /* Lives as long as the pool. */
 const kv_layout *kv_pool_layout(const kv_pool *pool);

@@ -17,7 +17,7 @@ typedef enum kv_status {
     KV_EXISTS = 11,      /* the id or name is taken */
     KV_MISMATCH = 12,    /* the two ends hold caches of different models */
     KV_LOSSY = 13,       /* the dtype would narrow, and the caller did not allow that */
-    KV_EXPIRED = 14,     /* the ticket was used or cancelled, or its lease ran out */
+    KV_EXPIRED = 14,     /* a ticket, tokens or a state are no longer there */
     KV_DAMAGED = 15,     /* data is cut short, or fails its checksum or digest */
     KV_UNSUPPORTED = 16, /* this build, machine or peer cannot do it */
     KV_DENIED = 17,      /* a wrong key, or missing permission */
@@ -26,10 +26,10 @@ typedef enum kv_status {
     KV_SYSTEM = 20, /* any other failure of the operating system */
     KV_CANCELLED = 21,
     KV_NOT_CACHED = 22, /* the task's adapter is not in the cache, and no weights came with the request */
-    KV_DISABLED = 23,   /* the pool has no adapter cache */
+    KV_DISABLED = 23,   /* the pool has no adapter cache, or no host tier */
 
     KV_FULL = 100, /* too few free pages at the moment */
-    KV_BUSY = 101, /* another transfer is using the ticket or the id */
+    KV_BUSY = 101, /* something else has the sequence, ticket or task */
     KV_TIMEOUT = 102,
     KV_PEER_LOST = 103,
     KV_DEVICE_LOST = 104, /* a GPU has failed; its pool stops, and only a new process can use it again */

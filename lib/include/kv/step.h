@@ -1,6 +1,6 @@
 /* Forward passes. A kv_step is made once, with buffers for the largest batch, and is then begun and ended for
  * each pass. It belongs to one thread at a time; a pool may have several, such as one for each micro-batch.
- * The rules of kv/pool.h hold here too, and kv-sequences(3) lists the buffers.
+ * The rules of kv/pool.h hold here too, and kv-step(3) lists the buffers.
  *
  * These calls put their work on `stream` and return. A steady decode step allocates nothing, and waits only
  * if the stream is megabytes of tables behind, or holds the last free pages. kv_step_append, _get_state and
