@@ -86,8 +86,7 @@ struct kv_row kv_segment_row(const struct kv_segment *segment, kv_role role)
 
 struct kv_planes kv_segment_planes(const struct kv_segment *segment, void *buffer)
 {
-    struct kv_planes planes;
-    planes.has_fixed_scales = false;
+    struct kv_planes planes = {0};
     uintptr_t at = (uintptr_t)buffer;
     for (kv_role role = 0; role < KV_ROLES; role++) {
         uint64_t row = kv_row_bytes(kv_segment_row(segment, role));

@@ -19,7 +19,6 @@ struct sequence *model_trial(struct model *model, const struct sequence *origina
 void model_adopt(struct sequence *sequence, struct sequence *trial)
 {
     trial->standing = sequence->standing;
-    trial->is_published = sequence->is_published;
     *sequence = *trial;
     trial->standing = VACANT;
 }

@@ -37,7 +37,6 @@ struct sequence {
     char id[16];
     struct kv_sequence *real;
     bool is_in_pass;
-    bool is_published;
     uint32_t first_position;
     uint32_t tokens;
     uint32_t encoder_tokens;

@@ -20,7 +20,7 @@ static kv_status draw_id(const struct world *world, struct sequence *trial)
 static void list_unless(kv_status status, struct world *world, struct sequence *trial)
 {
     trial->standing = status ? VACANT : LISTED;
-    trial->is_in_pass = trial->is_published = false;
+    trial->is_in_pass = false;
     if (status)
         return;
     assert_ok(kv_sequence_find_for_engine(world->pool, trial->id, &trial->real));
@@ -150,7 +150,6 @@ void call_extend(struct world *world)
     }
     EXPECT(world, status, kv_seq_extend(world->pool, sequence->id, tokens, encoder_tokens, NULL));
     adopt_unless(status, sequence, trial);
-    sequence->is_published = sequence->is_published && status;
 }
 
 /* As an offer does. It has the committed tokens within the windows, and the present state. */
@@ -159,9 +158,7 @@ void call_snapshot(struct world *world)
     struct sequence *sequence = world_pick(world, LISTED);
     if (!sequence || world_count(world, SNAPSHOT) == MOST_SNAPSHOTS)
         return;
-    EXPECT(world, sequence->is_published ? KV_EXISTS : KV_OK,
-           kv_seq_publish(world->pool, sequence->id, NULL));
-    sequence->is_published = true;
+    EXPECT(world, KV_OK, kv_seq_publish(world->pool, sequence->id, NULL));
     memset(sequence->marked, 0xFF, sizeof sequence->marked);
 
     struct sequence *trial = model_trial(&world->model, sequence);
