@@ -24,6 +24,8 @@ examplesdir = $(pkgdatadir)/examples
 dist_examples_DATA = share/examples/engine.c share/examples/move.c
 dist_examples_SCRIPTS = share/examples/demo.sh
 
+EXTRA_DIST += share/python tests/conftest.py tests/pytest.ini tests/python
+
 benchdir = $(pkgdatadir)/bench
 dist_bench_SCRIPTS = share/bench/attention_vs_pytorch.py
 

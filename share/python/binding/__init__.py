@@ -1,0 +1,1 @@
+"""What builds the extensions. It is not installed."""
