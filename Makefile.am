@@ -22,9 +22,9 @@ share/kv-serve@.service: share/kv-serve@.service.in Makefile
 
 examplesdir = $(pkgdatadir)/examples
 dist_examples_DATA = share/examples/engine.c share/examples/move.c
-dist_examples_SCRIPTS = share/examples/demo.sh
+dist_examples_SCRIPTS = share/examples/demo.sh share/examples/demo_llm.py
 
-EXTRA_DIST += share/python tests/conftest.py tests/pytest.ini tests/python
+EXTRA_DIST += share/python tests/conftest.py tests/engines tests/pytest.ini tests/python
 
 benchdir = $(pkgdatadir)/bench
 dist_bench_SCRIPTS = share/bench/attention_vs_pytorch.py

@@ -39,7 +39,9 @@ dist_man_MANS = \
 	man/kv-performance.7 \
 	man/kv-reuse.7 \
 	man/kv-security.7 \
-	man/kv-tools.7
+	man/kv-tools.7 \
+	man/kv-transformers.7 \
+	man/kvtools.7
 
 man_links_dir = $(DESTDIR)$(mandir)/man3
 

@@ -47,7 +47,9 @@ def make_family():
 @pytest.fixture
 def pools_before():
     gc.collect()
-    return count_pools()
+    gc.freeze()  # or each collection would walk all of PyTorch, where that is loaded
+    yield count_pools()
+    gc.unfreeze()
 
 
 def test_any_order_of_closing_and_collecting_frees_everything(seed, pools_before):

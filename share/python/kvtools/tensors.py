@@ -251,8 +251,10 @@ def borrow(name: str, value: TensorLike, stream: Stream = None) -> Tensor:
         geometry = _measure(form)
     except (BufferError, RuntimeError, TypeError, ValueError, AttributeError, AssertionError) as error:
         raise InvalidError(f"{name} cannot be taken as a tensor: {error}") from error
-    if geometry.span and not address:
-        raise InvalidError(f"{name} has no memory")
+    if not address:
+        if geometry.span:
+            raise InvalidError(f"{name} has no memory")
+        address = geometry.width  # to libkv, NULL is a missing array, and not an empty one
     if address % geometry.width:
         raise InvalidError(f"{name} is at {address:#x}, which is not aligned to its {geometry.dtype} values")
     return Tensor(name, address, geometry, keeper)
