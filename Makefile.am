@@ -27,7 +27,7 @@ dist_examples_SCRIPTS = share/examples/demo.sh share/examples/demo_llm.py
 EXTRA_DIST += share/python tests/conftest.py tests/engines tests/pytest.ini tests/python
 
 benchdir = $(pkgdatadir)/bench
-dist_bench_SCRIPTS = share/bench/attention_vs_pytorch.py
+dist_bench_SCRIPTS = share/bench/attention_vs_pytorch.py share/bench/python_overhead.py
 
 include lib/Makefile.inc
 include bin/Makefile.inc

@@ -212,7 +212,15 @@ def test_a_pool_that_does_not_fit_is_refused(changes, message):
         PoolCache(pool, tiny("llama"))
 
 
-def test_a_model_that_changes_its_cached_values_is_refused():
-    model = build("diffllama", "kvtools")
-    with pytest.raises(kv.UnsupportedError, match="DiffLlamaAttention changes the keys or values"):
+@pytest.mark.parametrize(
+    ("kind", "changes", "message"),
+    [
+        ("diffllama", {}, "DiffLlamaAttention changes the keys or values"),
+        ("moshi", {"sliding_window": WINDOW, "ffn_dim": 96}, "none of the model's masks"),
+        ("llama4_text", {"attention_chunk_size": WINDOW, "intermediate_size_mlp": 96}, "chunked_attention"),
+    ],
+)
+def test_a_model_that_attends_in_its_own_way_is_refused(kind, changes, message):
+    model = build(kind, "kvtools", **changes)
+    with pytest.raises(kv.UnsupportedError, match=message):
         model(prompt(1, 4), cache=PoolCache(pool_for(model), model))

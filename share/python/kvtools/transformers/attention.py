@@ -27,6 +27,8 @@ def _check_mask(
     """No mask is built. transformers clears allow_is_causal_skip whenever it lays anything over its own."""
     if not allow_is_causal_skip or (local_size is None and mask_function is not causal_mask_function):
         raise UnsupportedError("libkv's attention is causal, and the model asks for another mask")
+    if (call := forward.current.get()) is not None:
+        call.masked_windows.add(local_size or 0)
 
 
 def _refuse_extras(module: torch.nn.Module, mask: object, dropout: float, others: dict[str, Any]) -> None:
@@ -111,6 +113,10 @@ def _attend(
     layer = own if is_mla else layer
     if layer is None:
         raise UnsupportedError(f"{type(module).__name__} changes the keys or values that its cache gives it")
+
+    window = call.batch.windows[layer]
+    if window not in call.masked_windows:
+        raise UnsupportedError(f"layer {layer} has a window of {window}, which none of the model's masks has")
 
     queries = call.pack(query)
     sinks = None if s_aux is None else s_aux.detach().float()

@@ -31,6 +31,7 @@ class Batch:
 
     def __init__(self, pool: Pool, ids: Iterable[str], options: SequenceOptions) -> None:
         self.pool = pool
+        self.windows = [layer.get("window", 0) for layer in pool.layout.layers]
         self._options = options
         self._own: set[Sequence] = set()
         weakref.finalize(self, _remove_all, self._own)

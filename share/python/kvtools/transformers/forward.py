@@ -45,6 +45,7 @@ class Forward:
         # For libkv's attention: what the cache has given the model, by which the layer is known again.
         self.given: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self.attended: set[int] = set()
+        self.masked_windows: set[int] = set()  # of the masks that the model has asked for; 0 for none
         if not self.rows:
             raise InvalidError("attention_mask leaves this call no token")
         step.begin([batch.sequences[row].id for row in self.rows], filter(None, lengths), stream=self.stream)
