@@ -32,23 +32,24 @@ ALTERNATING = dict(
     head_dim=16, sliding_window=WINDOW, layer_types=["sliding_attention", "full_attention"] * 2
 )
 MAMBA2 = dict(mamba_n_heads=8, mamba_d_head=16, mamba_n_groups=2, mamba_d_state=8, mamba_chunk_size=8)
+MLA = dict(
+    num_key_value_heads=4,
+    q_lora_rank=24,
+    kv_lora_rank=32,
+    qk_nope_head_dim=16,
+    qk_rope_head_dim=8,
+    v_head_dim=12,
+    first_k_dense_replace=2,
+    n_routed_experts=4,
+    num_experts_per_tok=2,
+    n_group=1,
+    topk_group=1,
+    moe_intermediate_size=16,
+)
 CONFIGS = {
     "llama": dict(rope_parameters=LLAMA3_ROPE),
     "gemma3_text": ALTERNATING,
-    "deepseek_v3": dict(
-        num_key_value_heads=4,
-        q_lora_rank=24,
-        kv_lora_rank=32,
-        qk_nope_head_dim=16,
-        qk_rope_head_dim=8,
-        v_head_dim=12,
-        first_k_dense_replace=2,
-        n_routed_experts=4,
-        num_experts_per_tok=2,
-        n_group=1,
-        topk_group=1,
-        moe_intermediate_size=16,
-    ),
+    "deepseek_v3": MLA,
     "qwen3_next": dict(
         head_dim=16,
         layer_types=["linear_attention", "full_attention"] * 2,
@@ -67,6 +68,15 @@ CONFIGS = {
     "falcon_h1": dict(MAMBA2, mamba_d_ssm=128),
     "jamba": dict(attn_layer_period=2, attn_layer_offset=1, num_experts=1, mamba_d_state=8),
     "lfm2": dict(layer_types=["conv", "full_attention"] * 2),
+    "kimi_linear": dict(
+        MLA,
+        layer_types=["linear_attention", "full_attention"] * 2,
+        num_experts=4,
+        num_experts_per_token=2,
+        linear_head_dim=8,
+        linear_num_heads=4,
+    ),
+    "gemma3n_text": dict(ALTERNATING, num_kv_shared_layers=2, vocab_size_per_layer_input=VOCABULARY),
     "mamba": dict(state_size=8, intermediate_size=128),
 }
 MAIN = ["llama", "gemma3_text", "deepseek_v3", "qwen3_next"]

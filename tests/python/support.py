@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import numpy as np
 
@@ -66,7 +67,7 @@ def tool(*command):
 
 def run_script(source, *runner):
     """In a new interpreter, which must end cleanly and quietly. Returns what it prints."""
-    prelude = f"import sys; sys.path.insert(0, {__file__.rpartition('/')[0]!r}); from support import *\n"
+    prelude = f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r}); from support import *\n"
     command = [
         *runner,
         sys.executable,
@@ -78,5 +79,11 @@ def run_script(source, *runner):
         prelude + textwrap.dedent(source),
     ]
     result = subprocess.run(command, capture_output=True, text=True, timeout=60)
-    assert (result.returncode, result.stderr) == (0, "")
+    assert (result.returncode, result.stderr) == (0, ""), f"status {result.returncode}: {result.stderr}"
     return result.stdout
+
+
+def example_in(page):
+    """The source under the man page's EXAMPLES."""
+    examples = (Path(__file__).parents[2] / "man" / page).read_text().partition(".Sh EXAMPLES")[2]
+    return examples.partition(".Bd -literal -offset indent\n")[2].partition(".Ed\n")[0]

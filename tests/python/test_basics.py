@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from support import small_layout, small_pool, tool
+from support import example_in, small_layout, small_pool, tool
 
 import kvtools as kv
 from kvtools._libkv import ffi
@@ -98,3 +98,9 @@ def test_layouts_say_whether_they_can_meet():
     with pytest.raises(kv.MismatchError, match="head_dim"):
         small_layout().check_transfer(small_layout(head_dim=8))
     assert small_layout().plan(small_layout(tp=2), 10)["plan"]["bytes"] == 10 * small_layout().bytes_per_token
+
+
+def test_the_manuals_example():
+    names = {}
+    exec(example_in("kvtools.7"), names)
+    assert names["ticket"]["seq"]["tokens"] == 100

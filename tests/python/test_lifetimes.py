@@ -13,7 +13,8 @@ from support import fill, run_script, small_layout, small_pool
 import kvtools as kv
 
 WAITS = """
-    import os, signal, threading, time
+    import logging, os, signal, threading, time
+    logging.getLogger("kvtools").addHandler(logging.NullHandler())  # the send below is cut short
     pool = small_pool()
     server = kv.Server(pool, "p")
     fill(pool, "s", 4)
@@ -110,7 +111,7 @@ def test_servers_leave_no_descriptor_open():
     for _ in range(10):
         serve()
     gc.collect()
-    assert len(os.listdir("/proc/self/fd")) <= before + 2  # the last log threads may still be ending
+    assert len(os.listdir("/proc/self/fd")) <= before
 
 
 def test_closing_during_other_threads_calls():
@@ -168,6 +169,34 @@ def test_waits_answer_ctrl_c():
     """
     )
     assert printed == "interrupted\n" * 3
+
+
+def test_ctrl_c_while_a_server_starts_leaves_none_running():
+    printed = run_script("""
+        import os, signal, threading
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        def interrupt_and_join():
+            os.kill(os.getpid(), signal.SIGINT)
+            try:
+                with kv.Server(small_pool(tp=2, rank=1), "p") as server:
+                    server.wait(20)
+            except kv.PeerLostError:
+                pass
+        other = threading.Timer(0.5, interrupt_and_join)
+        try:
+            with small_pool(tp=2) as pool:
+                other.start()
+                kv.Server(pool, "p")
+        except KeyboardInterrupt:
+            print(kv.list_pools())
+    """)
+    assert printed == "[]\n"
+
+
+def test_a_pass_whose_step_was_closed_does_not_seem_to_end():
+    pool = small_pool()
+    with pytest.raises(kv.ClosedError), kv.Step(pool).begin([pool.create("s").id], [1]) as step:
+        step.close()
 
 
 def test_a_forked_child_leaves_its_parents_handles_alone():

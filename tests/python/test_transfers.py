@@ -130,9 +130,6 @@ def test_a_server_logs_and_stops_when_asked(caplog):
         assert server.wait(30)
         server.stop()
         stopping.result()
-        for thread in threading.enumerate():
-            if thread.name == "kvtools log":
-                thread.join(5)
     assert any(record.message.startswith("logged: ") for record in caplog.records)
     assert kv.list_pools() == []
 

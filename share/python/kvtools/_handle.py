@@ -11,10 +11,10 @@ import time
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
-from ._c import NULL, Pointer, check, lib
-from .errors import ClosedError, InvalidError
+from ._c import NULL, Pointer, check, ffi, lib, run
+from .errors import ClosedError, Error, InvalidError
 
 SLICE_SECONDS = 0.05  # of a long wait: how soon it answers a signal, or its handle's closing
 CLOSING_SECONDS = 1.0  # that close() waits for other threads' calls, before it leaves the freeing to them
@@ -137,6 +137,26 @@ class Handle:
         self._use = kind(pointer, free, [parent._use for parent in self._parents])
         key, forget = id(self), _open_handles.pop
         _open_handles[key] = weakref.ref(self, lambda _: forget(key, None))
+
+    def _create(
+        self,
+        kind: str,
+        call: tuple[Any, ...],
+        free: Callable[[Pointer], object],
+        *parents: "Handle | None",
+        exclusive: bool = False,
+    ) -> Pointer:
+        """Owns what the call, with those arguments, leaves in one more. After a failure, it frees NULL."""
+        made = ffi.new(f"{kind} **")
+        try:
+            run(*call, made)
+            self._own(made[0], free, *parents, exclusive=exclusive)
+        except BaseException as failure:
+            # Ctrl-C is raised as the call returns, and what that has made may be running on its parents.
+            if "_use" not in self.__dict__:
+                free(NULL if isinstance(failure, Error) else made[0])
+            raise
+        return made[0]
 
     @property
     def closed(self) -> bool:

@@ -101,7 +101,7 @@ class LoraModel(Handle):
 
     def _hold(self, layout: Layout, call_for: Callable[[Layout], tuple[Any, ...]]) -> None:
         """A twin on one rank tells the whole modules' shapes, against which tensors are checked."""
-        self._own(_c.result("kv_lora_model *", *call_for(layout)), lib.kv_lora_model_free)
+        self._create("kv_lora_model", call_for(layout), lib.kv_lora_model_free)
         cache = {name: part for name, part in layout.describe()["cache"].items() if name != "parallel"}
         unsplit = Layout.from_descriptor({"kv": 1, "cache": cache})
         self._unsplit = ffi.gc(_c.result("kv_lora_model *", *call_for(unsplit)), lib.kv_lora_model_free)
@@ -173,7 +173,7 @@ class Adapter(Handle):
         """Reads and checks a folder of PEFT's or TensorRT-LLM's, or an archive of one."""
         with use("model", model, LoraModel) as base:
             arguments = (base, _c.text("path", path), Struct("kv_adapter_options", **options))
-            self._own(_c.result("kv_adapter *", lib.kv_adapter_open, *arguments), lib.kv_adapter_free, model)
+            self._create("kv_adapter", (lib.kv_adapter_open, *arguments), lib.kv_adapter_free, model)
 
     @classmethod
     def from_modules(
@@ -185,9 +185,7 @@ class Adapter(Handle):
             parts = [module._struct(model, f"modules[{i}]") for i, module in enumerate(modules)]
             listed = _array_of("kv_adapter_module", [struct for struct, _ in parts])
             arguments = (base, listed, len(listed), Struct("kv_adapter_options", **options))
-            adapter._own(
-                _c.result("kv_adapter *", lib.kv_adapter_create, *arguments), lib.kv_adapter_free, model
-            )
+            adapter._create("kv_adapter", (lib.kv_adapter_create, *arguments), lib.kv_adapter_free, model)
         return adapter
 
     @property

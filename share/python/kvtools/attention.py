@@ -56,9 +56,9 @@ class Rope(Handle):
             short_factor=_c.array("short_factor", "double", short_factor, pairs),
             long_factor=_c.array("long_factor", "double", long_factor, pairs),
         )
+        options = Struct("kv_rope_options", **fields)
         with use("pool", pool, Pool) as owner:
-            rope = _c.result("kv_rope *", lib.kv_rope_create, owner, Struct("kv_rope_options", **fields))
-            self._own(rope, lib.kv_rope_destroy, pool)
+            self._create("kv_rope", (lib.kv_rope_create, owner, options), lib.kv_rope_destroy, pool)
 
 
 def _borrow_lse(

@@ -53,7 +53,7 @@ class Client(Handle):
             connect, where = lib.kv_client_open_descriptor, descriptors._to_c("pool", pool)
         else:
             connect, where = lib.kv_client_open, _c.text("pool", pool)
-        self._own(_c.result("kv_client *", connect, where, options), lib.kv_client_close, exclusive=True)
+        self._create("kv_client", (connect, where, options), lib.kv_client_close, exclusive=True)
 
     def _ask(self, call: Callable[..., int], *arguments: object) -> Descriptor:
         with self._use as client:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import logging
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from . import _c
 from ._c import NULL, Path, Pointer, Struct, ffi, lib
@@ -25,6 +26,11 @@ def allgather_in_python(context: Pointer, mine: Pointer, count: int, everyone: P
         logging.getLogger("kvtools").exception("a group's allgather has failed")
         return int(lib.KV_PEER_LOST)
     return int(lib.KV_OK)
+
+
+def _free_group(context: Pointer, group: Pointer) -> None:
+    """Has the callback's context only so that it lasts as long as the group."""
+    lib.kv_group_free(group)
 
 
 class Group(Handle):
@@ -54,24 +60,23 @@ class Group(Handle):
             allgather=None if allgather is None else lib.allgather_in_python,
             context=context,
         )
-        self._hold(_c.result("kv_group *", lib.kv_group_create, options), context)
+        self._hold((lib.kv_group_create, options), context)
 
-    def _hold(self, pointer: Pointer, context: Pointer) -> None:
-        self._own(pointer, lambda group, _=context: lib.kv_group_free(group), exclusive=True)  # type: ignore[misc]
+    def _hold(self, call: tuple[Any, ...], context: Pointer) -> bool:
+        """Whether the call has made a group."""
+        pointer = self._create("kv_group", call, functools.partial(_free_group, context), exclusive=True)
         self._context = context
+        if pointer == NULL:
+            return False
         self.rank: int = lib.kv_group_rank(pointer)
         self.size: int = lib.kv_group_size(pointer)
+        return True
 
     def split(self, colour: int, key: int = 0) -> Group | None:
         """The ranks of the same colour, ordered by key. A negative colour gives None."""
+        part, numbers = Group.__new__(Group), _c.array("colour and key", "int64_t", (colour, key))
         with self._use as group:
-            numbers = _c.array("colour and key", "int64_t", (colour, key))
-            pointer = _c.result("kv_group *", lib.kv_group_split, group, *numbers)
-        if pointer == NULL:
-            return None
-        part = Group.__new__(Group)
-        part._hold(pointer, self._context)
-        return part
+            return part if part._hold((lib.kv_group_split, group, *numbers), self._context) else None
 
     def allgather(self, mine: bytes) -> list[bytes]:
         """Every rank's bytes, which may differ in length."""

@@ -93,8 +93,12 @@ class LoraCache(Handle):
             timeout=timeout,
         )
         with use("pool", pool, Pool) as owner, use_if_given("model", model, LoraModel) as base:
-            cache = _c.result("kv_lora_cache *", lib.kv_lora_cache_create, owner, base, options)
-            self._own(cache, lib.kv_lora_cache_destroy, pool)
+            self._create(
+                "kv_lora_cache",
+                (lib.kv_lora_cache_create, owner, base, options),
+                lib.kv_lora_cache_destroy,
+                pool,
+            )
         self.pool = pool
         self.model = model
 
@@ -171,8 +175,13 @@ class LoraBatch(Handle):
             "kv_lora_batch_options", requests=requests, rows=rows, experts_per_token=experts_per_token
         )
         with use("cache", cache, LoraCache) as owner:
-            batch = _c.result("kv_lora_batch *", lib.kv_lora_batch_create, owner, options)
-            self._own(batch, lib.kv_lora_batch_destroy, cache, exclusive=True)
+            self._create(
+                "kv_lora_batch",
+                (lib.kv_lora_batch_create, owner, options),
+                lib.kv_lora_batch_destroy,
+                cache,
+                exclusive=True,
+            )
         self._gpu = cache.pool.gpu
 
     def ensure(

@@ -84,8 +84,8 @@ class Pool(Handle):
             multiprocessors=multiprocessors,
             eviction=eviction,
         )
-        pointer = _c.result("kv_pool *", lib.kv_pool_create, _pointer_of("layout", layout), options)
-        self._hold(pointer, layout, rank)
+        call = (lib.kv_pool_create, _pointer_of("layout", layout), options)
+        self._survey(self._create("kv_pool", call, lib.kv_pool_destroy), layout, rank)
 
     @classmethod
     def _from_pointer(
@@ -97,17 +97,11 @@ class Pool(Handle):
     ) -> Pool:
         """Takes over a kv_pool. Whatever must outlive that, such as tensors, belongs in `free`'s closure."""
         pool = cls.__new__(cls)
-        pool._hold(pointer, layout, rank, free)
+        pool._own(pointer, free)
+        pool._survey(pointer, layout, rank)
         return pool
 
-    def _hold(
-        self,
-        pointer: Pointer,
-        layout: Layout,
-        rank: int,
-        free: Callable[[Pointer], object] = lib.kv_pool_destroy,
-    ) -> None:
-        self._own(pointer, free)
+    def _survey(self, pointer: Pointer, layout: Layout, rank: int) -> None:
         self._layout, self._rank = layout, rank
         gpu = _c.filled("kv_memory_info", lib.kv_pool_get_memory, pointer).gpu
         self._gpu: int | None = None if gpu < 0 else gpu

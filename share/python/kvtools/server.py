@@ -1,7 +1,6 @@
 """Serving a pool, from libkv's own threads, to the tools and to other pools."""
 
 import logging
-import os
 import select
 import socket
 import threading
@@ -9,7 +8,7 @@ from typing import Literal
 
 from . import _c, descriptors
 from ._c import Path, Pointer, Struct, ffi, lib
-from ._handle import Handle, use, use_if_given, wait_in_slices
+from ._handle import CLOSING_SECONDS, Handle, use, use_if_given, wait_in_slices
 from .descriptors import Descriptor
 from .errors import TimedOutError
 from .group import Group
@@ -33,22 +32,25 @@ def _relay(reader: socket.socket, name: str) -> None:
 
 
 class _Log:
-    """Passes a server's lines to LOGGER, at the level that it has now."""
+    """Has a server with those options pass its lines to LOGGER, at the level that it has now."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, options: Pointer) -> None:
         reader, writer = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        self._fd = writer.detach()
-        threading.Thread(target=_relay, args=(reader, name), name="kvtools log", daemon=True).start()
+        self._fd = writer.detach()  # a socket object could be collected before the server
+        self._thread = threading.Thread(target=_relay, args=(reader, name), name="kvtools log", daemon=True)
+        self._thread.start()
         wanted = [level for level, pythons in LEVELS.items() if LOGGER.isEnabledFor(pythons)]
-        self.options = {
-            "log": ffi.addressof(lib, "log_to_socket"),
-            "log_context": ffi.cast("void *", self._fd),
-            "log_level": max(wanted, default=lib.KV_LOG_ERROR),
-        }
+        options.log = ffi.addressof(lib, "log_to_socket")
+        options.log_context = ffi.cast("void *", self._fd)
+        options.log_level = max(wanted, default=lib.KV_LOG_ERROR)
 
     def free_after(self, server: Pointer) -> None:
         lib.kv_server_free(server)
-        os.close(self._fd)
+        with socket.socket(fileno=self._fd) as writer:
+            writer.shutdown(socket.SHUT_WR)  # closing would not do while a forked child has it too
+        # A daemon thread that is still writing to standard error at exit aborts the interpreter.
+        if threading.current_thread() is not self._thread:
+            self._thread.join(CLOSING_SECONDS)
 
 
 class Server(Handle):
@@ -79,14 +81,9 @@ class Server(Handle):
             use_if_given("job", job, Group) as fields["job"],
             use_if_given("lora", lora, LoraCache) as fields["lora"],
         ):
-            log = _Log(name)
-            try:
-                options = Struct("kv_server_options", **fields, **log.options)
-                server = _c.result("kv_server *", lib.kv_server_start, served, options)
-            except Exception:
-                log.free_after(ffi.NULL)
-                raise
-            self._own(server, log.free_after, pool, lora)
+            options = Struct("kv_server_options", **fields)
+            log = _Log(name, options.pointer)
+            self._create("kv_server", (lib.kv_server_start, served, options), log.free_after, pool, lora)
         self.name = name
         self._turn = threading.RLock()
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, TypedDict
 
 from . import _c
-from ._c import NULL, Struct, check, ffi, lib
+from ._c import NULL, Pointer, Struct, check, ffi, lib
 from ._handle import Handle, use
 from .errors import Error, InvalidError
 from .pool import Pool
@@ -66,7 +66,7 @@ class Pass:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         try:
-            if kind is None and self._step.is_open:
+            if kind is None and self._step._is_open:
                 self._step.end()
         finally:
             if self._step.is_open:
@@ -106,8 +106,9 @@ class Step(Handle):
         flags = _c.flags(**{name: bool(given.pop(name)) for name in _FLAGS})
         options = Struct("kv_step_options", flags=flags, **given)
         with use("pool", pool, Pool) as owner:
-            step = _c.result("kv_step *", lib.kv_step_create, owner, options)
-            self._own(step, lib.kv_step_destroy, pool, exclusive=True)
+            step = self._create(
+                "kv_step", (lib.kv_step_create, owner, options), lib.kv_step_destroy, pool, exclusive=True
+            )
         self.pool = pool
         self._is_open = False
         self._stream: Stream = None
@@ -150,10 +151,17 @@ class Step(Handle):
         plan = ffi.new(
             "kv_step_plan *", dict(arrays, size=_PLAN_BYTES, entries=len(names), contexts=contexts)
         )
-        with self._use as step:
-            check(lib.kv_step_begin(step, plan, stream_pointer(stream)))
-            self._is_open, self._stream = True, stream
+        self._open(plan, stream)
         return Pass(self)
+
+    def _open(self, plan: Pointer, stream: Stream) -> None:
+        """The pass counts as open before the call, since Ctrl-C is raised as that returns."""
+        queue = stream_pointer(stream)
+        with self._use as step:
+            before, self._is_open, self._stream = (self._is_open, self._stream), True, stream
+            if status := lib.kv_step_begin(step, plan, queue):
+                self._is_open, self._stream = before
+                check(status)
 
     def _call(self, call: Callable[..., int], *arguments: object, stream: Stream) -> None:
         with self._use as step:

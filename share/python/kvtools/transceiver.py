@@ -58,8 +58,12 @@ class Transceiver(Handle):
                 concurrency=concurrency,
                 group=ranks,
             )
-            opened = _c.result("kv_transceiver *", lib.kv_transceiver_open, _c.text("pool", pool), options)
-            self._own(opened, lib.kv_transceiver_close, group)
+            self._create(
+                "kv_transceiver",
+                (lib.kv_transceiver_open, _c.text("pool", pool), options),
+                lib.kv_transceiver_close,
+                group,
+            )
         self._group = group
 
     def fileno(self) -> int:
