@@ -26,6 +26,7 @@ void kv_part_lay_out(struct kv_part *part, const kv_layout *model, uint64_t offs
 
 void kv_part_slab(const struct kv_part *part, const kv_layout *model, void *buffer, struct kv_slab *slab)
 {
+    slab->planes.has_fixed_scales = false;
     for (kv_role role = 0; role < KV_ROLES; role++) {
         uint64_t row = kv_row_bytes(kv_part_row(part, model, role));
         slab->planes.of[role] = (struct kv_plane){

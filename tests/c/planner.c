@@ -4,6 +4,7 @@
 #include "base/json_reader.h"
 #include "device/batch.h"
 #include "device/digest.h"
+#include "plan/part.h"
 #include "plan/planner.h"
 #include "pool/pool.h"
 
@@ -257,6 +258,20 @@ static void peers_are_those_of_tensorrt_llm(void **state)
     json_decref(vectors);
 }
 
+/* With fixed scales, a part's rows would be converted as if they had 8 bits. */
+static void a_parts_slab_keeps_nothing_of_its_memory(void **state)
+{
+    (void)state;
+    kv_layout *model;
+    struct kv_slab slab;
+    assert_ok(
+        kv_layout_create(&(kv_layout_options){sizeof(kv_layout_options), .model = "gemma-3-1b"}, &model));
+    memset(&slab, 1, sizeof slab);
+    kv_part_slab(&(struct kv_part){.dtype = KV_BF16, .tokens = {0, 1}}, model, NULL, &slab);
+    assert_false(slab.planes.has_fixed_scales);
+    kv_layout_free(model);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -264,6 +279,7 @@ int main(void)
         cmocka_unit_test(segments_bring_every_byte_once),
         cmocka_unit_test(boxes_follow_pages_even_when_tokens_are_dealt_singly),
         cmocka_unit_test(reads_are_spread_evenly_over_replicas),
+        cmocka_unit_test(a_parts_slab_keeps_nothing_of_its_memory),
         cmocka_unit_test(peers_are_those_of_tensorrt_llm),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
