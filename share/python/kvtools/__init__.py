@@ -1,6 +1,8 @@
 """Paged KV caches, and transfers between pools whose layouts differ. See kvtools(7)."""
 
 from .adapter import Adapter, AdapterModule, LoraModel, ModuleInfo, ModuleShape
+from .adopt import AdoptedPool, LayerArrays
+from .attach import AttachedPool
 from .attention import Attention, Rope, merge_attention
 from .client import Client, diff_sequences, list_pools
 from .descriptors import Descriptor, describe_file, describe_system, version
@@ -43,6 +45,8 @@ from .views import View
 __all__ = [
     "Adapter",
     "AdapterModule",
+    "AdoptedPool",
+    "AttachedPool",
     "Attention",
     "BusyError",
     "CancelledError",
@@ -63,6 +67,7 @@ __all__ = [
     "FullError",
     "Group",
     "InvalidError",
+    "LayerArrays",
     "Layout",
     "LoraBatch",
     "LoraCache",

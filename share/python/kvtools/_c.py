@@ -101,16 +101,16 @@ class Struct:
         if isinstance(value, Struct):
             value = value.pointer
         elif kind == "char *":
-            value = self._keep(text(name, value))
+            value = self.keep(text(name, value))
         elif kind == "struct kv_numbers":
-            values = self._keep(array(name, "uint32_t", value if isinstance(value, Iterable) else [value]))
+            values = self.keep(array(name, "uint32_t", value if isinstance(value, Iterable) else [value]))
             value = (values, len(values))
         try:
             setattr(self.pointer, name, value)
         except (TypeError, OverflowError, IndexError, KeyError) as error:
             raise InvalidError(f"{name} cannot be {value!r}: {error}") from None
 
-    def _keep(self, pointer: Pointer) -> Pointer:
+    def keep(self, pointer: Pointer) -> Pointer:
         self._kept.append(pointer)
         return pointer
 

@@ -11,7 +11,7 @@ from ._handle import Handle
 from .adapter import Adapter, LoraModel
 from .descriptors import Descriptor
 from .lora import SourceOptions, _source
-from .sequence import SequenceOptions, _most_tokens, _options
+from .sequence import BlockTables, SequenceOptions, _blocks, _most_tokens, _options
 from .transfers import OfferOptions, ReceiveOptions, options_for
 
 if TYPE_CHECKING:
@@ -72,6 +72,21 @@ class Client(Handle):
     def offer(self, id: str, **options: Unpack[OfferOptions]) -> Descriptor:
         """Pins a snapshot under a lease, and returns a single-use ticket for it."""
         return self._ask(lib.kv_client_offer, _c.text("id", id), options_for("kv_offer_options", options))
+
+    def offer_blocks(
+        self,
+        id: str,
+        tokens: int,
+        tables: BlockTables,
+        *,
+        lease: float | None = None,
+        first_token: int | None = None,
+        **options: Unpack[SequenceOptions],
+    ) -> Descriptor:
+        """Offers written blocks of an adopted pool, whose ranks all have the same tables."""
+        offer = Struct("kv_offer_options", lease=lease, first_token=first_token)
+        sequence = (_c.text("id", id), _blocks(tokens, tables), _options(options))
+        return self._ask(lib.kv_client_offer_blocks, *sequence, offer)
 
     def withdraw(self, ticket: Mapping[str, Any]) -> None:
         self._tell(lib.kv_client_withdraw, descriptors._to_c("ticket", ticket))

@@ -52,6 +52,15 @@ def state_layer(layer: int, index: int) -> int:
     return int(lib.KV_STATE(_c.unsigned("layer", layer, 16), _c.unsigned("index", index, 15)))
 
 
+def _layer_name(layer: int) -> str:
+    states = lib.KV_STATE(0, 0)
+    if layer >= states:
+        index, number = divmod(layer - states, lib.KV_STATE(0, 1) - states)
+        return f"state {index} of layer {number}"
+    crosses = lib.KV_CROSS(0)
+    return f"layer {layer - crosses}'s cross-attention" if layer >= crosses else f"layer {layer}"
+
+
 def presets() -> list[str]:
     return [
         _c.from_text(name) for name in itertools.takewhile(bool, map(lib.kv_preset_name, itertools.count()))
@@ -130,6 +139,10 @@ class Layout:
         parsed = descriptors._to_c("descriptor", descriptor)
         layout._own(_c.result("kv_layout *", lib.kv_layout_from_descriptor, parsed))
         return layout
+
+    @classmethod
+    def _copy_of(cls, pointer: Pointer) -> Layout:
+        return cls.from_descriptor(descriptors._ask(lib.kv_layout_describe, pointer, NULL))
 
     def _own(self, pointer: Pointer) -> None:
         self._pointer = ffi.gc(pointer, lib.kv_layout_free)

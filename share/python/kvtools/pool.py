@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
@@ -87,20 +86,6 @@ class Pool(Handle):
         call = (lib.kv_pool_create, _pointer_of("layout", layout), options)
         self._survey(self._create("kv_pool", call, lib.kv_pool_destroy), layout, rank)
 
-    @classmethod
-    def _from_pointer(
-        cls,
-        pointer: Pointer,
-        layout: Layout,
-        rank: int,
-        free: Callable[[Pointer], object] = lib.kv_pool_destroy,
-    ) -> Pool:
-        """Takes over a kv_pool. Whatever must outlive that, such as tensors, belongs in `free`'s closure."""
-        pool = cls.__new__(cls)
-        pool._own(pointer, free)
-        pool._survey(pointer, layout, rank)
-        return pool
-
     def _survey(self, pointer: Pointer, layout: Layout, rank: int) -> None:
         self._layout, self._rank = layout, rank
         gpu = _c.filled("kv_memory_info", lib.kv_pool_get_memory, pointer).gpu
@@ -135,7 +120,7 @@ class Pool(Handle):
     def info(self) -> PoolInfo:
         pages = ffi.new("uint64_t[2]")
         with self._use as pool:
-            lib.kv_pool_get_usage(pool, pages, pages + 1)
+            _c.run(lib.kv_pool_get_usage, pool, pages, pages + 1)
             info = _c.filled("kv_pool_info", lib.kv_pool_get_info, pool)
         return _c.record(PoolInfo, info, pages_total=pages[0], pages_used=pages[1])
 
@@ -146,9 +131,12 @@ class Pool(Handle):
             _c.run(lib.kv_pool_get_free_pages, pool, _c.unsigned("layer", layer, 32), pages, pages + 1)
         return pages[0], pages[1]
 
+    def _page_count(self, layer: int, role: Role) -> int:
+        return self.free_pages(layer)[1] + self._shape_of(layer).is_state  # the initial state's comes last
+
     def plane(self, layer: int, role: Role = Role.KEY) -> Plane:
         """NotFoundError if the rank does not hold the layer, or that has no such array."""
-        pages = self.free_pages(layer)[1] + self._shape_of(layer).is_state  # the initial state's comes last
+        pages = self._page_count(_c.unsigned("layer", layer, 32), role)
         with self._use as pool:
             info = _c.filled(
                 "kv_plane_info", lib.kv_pool_get_plane, pool, layer, _c.unsigned("role", role, 8)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict
 
 from . import _c
 from ._c import NULL, Struct, ffi, lib
 from ._handle import wait_in_slices
-from .errors import InvalidError
+from .errors import Error, InvalidError, _error_for
 from .rows import OtherRoles, Rows
 from .tensors import Stream, TensorLike, stream_pointer
 
@@ -19,6 +19,10 @@ if TYPE_CHECKING:
     from .pool import Pool
 
 DIGEST_BYTES = ffi.sizeof(ffi.new("kv_extra_key *").digest)
+
+BlockTables: TypeAlias = Iterable[
+    Iterable[int]
+]  # for each table, a rank's blocks from the sequence's first on
 
 
 class SequenceOptions(TypedDict, total=False):
@@ -75,6 +79,16 @@ def _options(options: Mapping[str, Any]) -> Struct:
     ids, keys = fields.pop("token_ids", None), fields.pop("extra_keys", None)
     known = None if ids is None and keys is None else _token_ids(ids, keys)
     return Struct("kv_seq_options", token_ids=known, **fields)
+
+
+def _blocks(tokens: int, tables: BlockTables) -> Struct:
+    if not isinstance(tables, Iterable):
+        raise InvalidError(f"tables is {tables!r}, and must be a list of lists of blocks")
+    numbers = [_c.array("each of tables", "uint32_t", () if table is None else table) for table in tables]
+    listed = _c.array("tables", "kv_block_table", [(table, len(table)) for table in numbers])
+    blocks = Struct("kv_seq_blocks", tokens=_c.unsigned("tokens", tokens), tables=listed, count=len(listed))
+    blocks.keep(numbers)
+    return blocks
 
 
 def _most_tokens(tokens: int | None) -> int:
@@ -181,6 +195,16 @@ class Sequence:
         wait_in_slices(
             self.pool._use, lambda pool, seconds: lib.kv_seq_wait_layer(pool, *goal, seconds), timeout
         )
+
+    def wait_receive(self, timeout: float = 60) -> Error | None:
+        """Until the receive into it has ended on all ranks. Returns why that has failed, or else None."""
+        outcome = ffi.new("kv_status *")
+        wait_in_slices(
+            self.pool._use,
+            lambda pool, seconds: lib.kv_seq_wait_receive(pool, self._id, seconds, outcome),
+            timeout,
+        )
+        return _error_for(outcome[0], lib.kv_last_error()) if outcome[0] else None
 
     def mark(self, layer: int, tokens: int, *, stream: Stream = None) -> None:
         """Says that the caller has written the layer's first `tokens` through its planes."""
