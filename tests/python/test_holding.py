@@ -22,7 +22,7 @@ def served():
     geometry = (
         f"--layers {LAYERS} --kv-heads {HEADS} --head-dim {DIM} --dtype f32 --block {BLOCK} --tokens 256"
     )
-    tool("kv-serve", "--name", "held", *geometry.split(), "--device", "cpu")
+    tool("kv-serve", "--name", "held", *geometry.split(), "--device", "cpu", "--daemon")
     yield "held"
     tool("kv-ctl", "held", "stop")
 
