@@ -35,12 +35,13 @@ kv_status kv_receiving_init(struct kv_receiving *receiving, const kv_descriptor 
     unsigned transports;
     uint32_t dp_rank = KV_ANY_DP_RANK;
     KV_READ_OPTIONS(given, options);
-    KV_TRY(kv_flags_check(given.flags, KV_ALLOW_LOSSY | KV_VERIFY | KV_INTO | KV_REQUIRE_RDMA | KV_NO_REUSE));
+    KV_TRY(kv_flags_check(given.flags, KV_ALLOW_LOSSY | KV_VERIFY | KV_INTO | KV_REQUIRE_RDMA | KV_NO_REUSE |
+                                           KV_AWAIT_RANKS));
     KV_TRY(choose_transports(&given, &transports));
     KV_TRY(kv_numbers_one(given.dp_rank, "dp_rank", &dp_rank));
     KV_TRY(kv_duration("timeout", given.timeout, timeout ? timeout : KV_DEFAULT_TIMEOUT, &timeout));
-    if ((given.first_token || given.generation) && !(given.flags & KV_INTO))
-        return kv_fail(KV_INVALID, "first_token and generation need KV_INTO");
+    if ((given.first_token || given.generation || given.flags & KV_AWAIT_RANKS) && !(given.flags & KV_INTO))
+        return kv_fail(KV_INVALID, "KV_AWAIT_RANKS, first_token and generation need KV_INTO");
     KV_TRY(kv_ticket_from_json(ticket->root, &parsed));
     KV_TRY(given.as ? kv_label_check("sequence id", given.as)
                     : kv_json_label(kv_json_field(ticket->root, "seq"), "id", receiving->id));
@@ -58,7 +59,7 @@ kv_status kv_receiving_init(struct kv_receiving *receiving, const kv_descriptor 
     kv_put(request, given.flags);
     kv_put(request, given.first_token);
     kv_put(request, given.generation);
-    kv_put(request, ranks_may_lag);
+    kv_put(request, ranks_may_lag || given.flags & KV_AWAIT_RANKS);
     return request->spoiled ? kv_fail_memory() : KV_OK;
 }
 

@@ -228,6 +228,29 @@ static void a_receive_goes_only_into_its_own_generation(void **state)
     naive_check(&pair.target.pool, "s", true);
 }
 
+static void a_receive_can_await_the_engines_ranks(void **state)
+{
+    (void)state;
+    kv_receive_options early = {sizeof early, "late", .flags = KV_INTO | KV_AWAIT_RANKS, .timeout = 0.05};
+    kv_transfer transfer;
+    for (uint32_t layer = 0; layer < 2; layer++)
+        naive_append(&pair.source.pool, "s", layer, 0, 100);
+    assert_ok(kv_client_offer(pair.source.client, "s",
+                              &(kv_offer_options){sizeof(kv_offer_options), .flags = KV_STREAM}, &ticket));
+    assert_fails(kv_client_receive(pair.target.client, ticket, &early, NULL), KV_TIMEOUT, "");
+
+    early.timeout = 0;
+    assert_ok(kv_transceiver_receive(receiver, ticket, &early, &transfer));
+    assert_fails(kv_transceiver_wait(receiver, KV_RECEIVED, 1, 0.05), KV_TIMEOUT, "");
+    assert_ok(kv_seq_remove(pair.target.pool.ranks[0], "s", NULL));
+    await_pages_used(&pair.target, 0);
+    naive_reserve(&pair.target.pool, "late");
+    assert_event(receiver, KV_RECEIVED, KV_OK, "");
+
+    early.flags = KV_AWAIT_RANKS;
+    assert_fails(kv_client_receive(pair.target.client, ticket, &early, NULL), KV_INVALID, "need KV_INTO");
+}
+
 static void a_receive_cannot_drop_the_salt(void **state)
 {
     (void)state;
@@ -301,6 +324,7 @@ int main(void)
         WITH_POOLS(a_receive_that_never_begins_ends_the_wait),
         WITH_POOLS(removing_the_sequence_ends_its_receive),
         WITH_POOLS(a_receive_goes_only_into_its_own_generation),
+        WITH_POOLS(a_receive_can_await_the_engines_ranks),
         WITH_POOLS(a_receive_cannot_drop_the_salt),
         WITH_POOLS(bad_calls_are_refused),
         WITH_POOLS(runs_are_the_fewest_that_give_the_slots),

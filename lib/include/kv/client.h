@@ -33,6 +33,10 @@ typedef struct kv_client_options {
  * adapter. The engine publishes it afterwards, if it likes. After a failure it can only be removed. */
 #define KV_INTO 16U
 
+/* With KV_INTO, waits for ranks that have not created the sequence yet. It suits an engine's scheduler, which
+ * must tell such ranks of a failure itself. */
+#define KV_AWAIT_RANKS 128U
+
 typedef struct kv_offer_options {
     size_t size;
     double lease;         /* seconds; default 60 */

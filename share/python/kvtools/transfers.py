@@ -12,6 +12,7 @@ _FLAGS = {
     "lossy": "allow_lossy",
     "verify": "verify",
     "into": "into",
+    "await_ranks": "await_ranks",
     "require_rdma": "require_rdma",
     "no_reuse": "no_reuse",
 }
@@ -37,6 +38,7 @@ class ReceiveOptions(TypedDict, total=False):
     lossy: bool
     verify: bool
     into: bool
+    await_ranks: bool
     require_rdma: bool
     no_reuse: bool
     first_token: int
