@@ -159,18 +159,26 @@ static kv_status fetch(kv_pool *pool, const char *id)
     KV_TRY(run_errand(pool));
     KV_TRY(take_copy(pool, id, NULL, &sequence));
     sequence->published = sequence->is_landlords = true;
+    sequence->publications = kv_get(message);
+    sequence->published_revision = sequence->revision;
     return KV_OK;
+}
+
+static struct kv_proposal_key key_of(const struct kv_sequence *sequence, const struct kv_sequence *snapshot)
+{
+    if (!snapshot)
+        return (struct kv_proposal_key){.origin = sequence->origin};
+    uint64_t earlier = sequence->published_revision == snapshot->revision ? sequence->publications : 0;
+    return (struct kv_proposal_key){sequence->origin, earlier + 1, snapshot->revision,
+                                    snapshot->shape.extent.tokens};
 }
 
 /* Even after a failure, the landlord may have the pages, and the other ranks expect this one's removal. */
 static kv_status propose(kv_pool *pool, struct kv_sequence *sequence, const struct kv_sequence *snapshot)
 {
-    struct kv_proposal_key key = {.origin = sequence->origin};
+    struct kv_proposal_key key = key_of(sequence, snapshot);
     if (!sequence->is_listed)
         return kv_fail(KV_NOT_FOUND, "'%s' has been removed from the pool", sequence->id);
-    if (snapshot)
-        key = (struct kv_proposal_key){key.origin, sequence->publications + 1ULL, snapshot->revision,
-                                       snapshot->shape.extent.tokens};
     struct kv_message *message = kv_errand_begin(pool, KV_PROPOSE);
     kv_put_text(message, sequence->id);
     kv_put(message, sequence->serial);
@@ -183,7 +191,8 @@ static kv_status propose(kv_pool *pool, struct kv_sequence *sequence, const stru
     }
     sequence->is_landlords = true;
     KV_TRY(run_errand(pool));
-    sequence->publications++;
+    sequence->publications = key.publication;
+    sequence->published_revision = key.revision;
     return KV_OK;
 }
 

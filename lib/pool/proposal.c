@@ -153,6 +153,7 @@ static void publish_locked(kv_pool *pool, struct kv_proposal *proposal)
     if (proposal->forgettings != pool->forgettings)
         draft->indexed_tokens = KV_NEVER_INDEXED;
     draft->published = true;
+    draft->publications = proposal->key.publication;
     kv_sequence_index_locked(pool, draft);
     if (!proposal->tenant)
         return;

@@ -90,10 +90,11 @@ struct kv_sequence {
     struct kv_progress *arrived;
     enum kv_inflow inflow;
 
-    struct kv_binding *binding; /* an engine's own blocks, in place of lists and checkpoints; or NULL */
-    struct kv_list holds;       /* of the tenants that have a copy of it */
-    bool is_landlords;          /* in an attached pool: the landlord has a copy, or has been offered one */
-    uint32_t publications;      /* that it has had there */
+    struct kv_binding *binding;  /* an engine's own blocks, in place of lists and checkpoints; or NULL */
+    struct kv_list holds;        /* of the tenants that have a copy of it */
+    bool is_landlords;           /* in an attached pool: the landlord has a copy, or has been offered one */
+    uint64_t published_revision; /* the latest that its engine has published there */
+    uint64_t publications;       /* of that revision; the landlord counts them too */
 
     uint32_t checkpoint_count; /* the last is the present one */
     struct kv_checkpoint *checkpoints;

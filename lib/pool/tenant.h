@@ -28,7 +28,7 @@ struct kv_hold {
 /* The same for the ranks' proposals of one change. For a removal, only the origin is set. */
 struct kv_proposal_key {
     struct kv_nonce origin;
-    uint64_t publication; /* counts from 1 */
+    uint64_t publication; /* counts from 1 in each revision, so ranks that have lost count agree again */
     uint64_t revision;
     uint64_t tokens;
 };

@@ -94,6 +94,7 @@ static kv_status fetch(struct kv_session *session, struct kv_tenant *tenant)
     uint64_t tag = kv_get(&session->request);
     KV_TRY(find_visible(session->node->pool, tenant, id, &sequence));
     kv_status status = hand_over(session, tenant, sequence, &tag);
+    kv_put(&session->reply, sequence->publications);
     kv_sequence_release(session->node->pool, sequence);
     return status;
 }

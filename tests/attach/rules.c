@@ -171,6 +171,39 @@ static void an_id_that_exists_is_never_overwritten(void **state)
     assert_int_equal(tokens_seen_by_clients("s"), 5);
 }
 
+static void ranks_agree_again_after_one_has_failed_to_publish(void **state)
+{
+    (void)state;
+    write_privately("s", 10);
+    assert_ok(kv_seq_publish(second, "s", NULL));
+    assert_ok(kv_client_fill(client, "s", 5, 1, NULL, NULL));
+    assert_fails(kv_seq_publish(first, "s", NULL), KV_EXISTS, "'s' exists");
+    assert_ok(kv_client_remove(client, (const char *[]){"s"}, 1));
+    play_pass(&pool, "s", &story, 3);
+    stepper_publish(&pool, "s");
+    assert_int_equal(tokens_seen_by_clients("s"), 13);
+}
+
+static void an_engine_that_attaches_again_publishes_with_the_others(void **state)
+{
+    (void)state;
+    kv_pool *again;
+    kv_attach_options options = {sizeof options, .rank = 1};
+    write_privately("s", 10);
+    stepper_publish(&pool, "s");
+    assert_ok(kv_pool_attach("pool", &options, &again));
+    assert_ok(kv_seq_publish(first, "s", NULL));
+    assert_ok(kv_seq_publish(again, "s", NULL));
+    assert_true(kv_list_is_empty(&pool.served.pool.ranks[0]->proposals));
+
+    assert_ok(kv_seq_pop(first, "s", 1, NULL));
+    assert_ok(kv_seq_pop(again, "s", 1, NULL));
+    assert_ok(kv_seq_publish(first, "s", NULL));
+    assert_ok(kv_seq_publish(again, "s", NULL));
+    assert_int_equal(tokens_seen_by_clients("s"), 9);
+    kv_pool_destroy(again);
+}
+
 static void a_client_cannot_change_what_an_engine_has(void **state)
 {
     (void)state;
@@ -288,6 +321,8 @@ int main(void)
         TEST(ranks_that_race_agree),
         TEST(an_engine_never_mistakes_a_new_sequence_for_an_old_one),
         TEST(an_id_that_exists_is_never_overwritten),
+        TEST(ranks_agree_again_after_one_has_failed_to_publish),
+        TEST(an_engine_that_attaches_again_publishes_with_the_others),
         TEST(a_client_cannot_change_what_an_engine_has),
         TEST(the_pool_and_its_engines_share_the_free_pages),
         TEST(steps_seldom_ask_the_pool_for_anything),
