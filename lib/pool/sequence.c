@@ -336,7 +336,17 @@ void kv_sequence_replace_locked(kv_pool *pool, struct kv_sequence *old, struct k
 {
     *(void **)tfind(old, &pool->by_id, compare_ids) = sequence;
     enter(pool, sequence);
+    sequence->serial = old->serial;
     leave(pool, old);
+}
+
+void kv_sequence_unlist_latest(kv_pool *pool, const struct kv_sequence *sequence)
+{
+    pthread_mutex_lock(&pool->lock);
+    struct kv_sequence *listed = kv_sequence_listed_as(pool, sequence->id);
+    if (listed && listed->serial == sequence->serial)
+        kv_sequence_unlist_locked(pool, listed);
+    pthread_mutex_unlock(&pool->lock);
 }
 
 void kv_sequence_unlist(kv_pool *pool, struct kv_sequence *sequence)

@@ -123,8 +123,11 @@ kv_status kv_sequence_list_locked(kv_pool *pool, struct kv_sequence *sequence);
 /* As that, but asks no landlord whether the id is free. */
 kv_status kv_sequence_insert_locked(kv_pool *pool, struct kv_sequence *sequence);
 
-/* Unlists a sequence, and lists its namesake, which cannot fail. */
+/* Unlists a sequence, and lists its next version under the same id and serial, which cannot fail. */
 void kv_sequence_replace_locked(kv_pool *pool, struct kv_sequence *old, struct kv_sequence *sequence);
+
+/* Unlists a sequence that was listed, or whichever version has replaced it since. */
+void kv_sequence_unlist_latest(kv_pool *pool, const struct kv_sequence *sequence);
 
 /* The one that has the id here, hidden or not; or NULL. */
 struct kv_sequence *kv_sequence_listed_as(kv_pool *pool, const char *id);

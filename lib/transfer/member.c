@@ -228,7 +228,7 @@ static kv_status commit(struct kv_session *session)
     if (change->forgets)
         kv_prefix_forget_all(pool);
     for (size_t i = 0; i < change->removed_count; i++)
-        kv_sequence_unlist(pool, change->removed[i]);
+        kv_sequence_unlist_latest(pool, change->removed[i]);
     if (change->added)
         (change->added->shape.dp_rank == pool->share.dp_rank ? kv_sequence_publish
                                                              : kv_sequence_unlist)(pool, change->added);

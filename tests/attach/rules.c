@@ -2,6 +2,7 @@
 #include "c/improvise.h"
 
 #include "attach/attachment.h"
+#include "service/server.h"
 
 #include <pthread.h>
 
@@ -204,6 +205,70 @@ static void an_engine_that_attaches_again_publishes_with_the_others(void **state
     kv_pool_destroy(again);
 }
 
+static void a_move_removes_a_sequence_that_was_published_again(void **state)
+{
+    (void)state;
+    kv_descriptor *ticket = NULL;
+    write_privately("s", 10);
+    stepper_publish(&pool, "s");
+    assert_ok(kv_client_offer(client, "s", &(kv_offer_options){sizeof(kv_offer_options), .flags = KV_MOVE},
+                              &ticket));
+    stepper_publish(&pool, "s");
+    assert_ok(kv_client_receive(client, ticket, &(kv_receive_options){sizeof(kv_receive_options), .as = "t"},
+                                NULL));
+    assert_int_equal(tokens_seen_by_clients("s"), -1);
+    kv_descriptor_free(ticket);
+}
+
+static void *publish_first(void *status)
+{
+    *(kv_status *)status = kv_seq_publish(first, "s", NULL);
+    return NULL;
+}
+
+static void *remove_as_client(void *status)
+{
+    *(kv_status *)status = kv_client_remove(client, (const char *[]){"s"}, 1);
+    return NULL;
+}
+
+/* Each staged change has a reference to the sequence, beside that of its listing. */
+static void await_staged_changes(unsigned count)
+{
+    kv_pool *last = pool.served.pool.ranks[1];
+    struct kv_deadline deadline = kv_deadline_in(30 * KV_SECOND, -1);
+    for (unsigned staged = 0; staged < count;) {
+        assert_ok(kv_pause(10 * KV_MILLISECOND, deadline));
+        pthread_mutex_lock(&last->lock);
+        staged = kv_sequence_listed_as(last, "s")->references - 1;
+        pthread_mutex_unlock(&last->lock);
+    }
+}
+
+static void a_removal_that_a_publication_overtakes_still_removes(void **state)
+{
+    (void)state;
+    pthread_mutex_t *commits = &pool.served.servers[0]->node.commit_lock;
+    pthread_t threads[2];
+    kv_status statuses[2];
+    write_privately("s", 10);
+    stepper_publish(&pool, "s");
+    assert_ok(kv_seq_publish(second, "s", NULL));
+
+    pthread_mutex_lock(commits);
+    assert_int_equal(pthread_create(&threads[0], NULL, publish_first, &statuses[0]), 0);
+    await_staged_changes(1);
+    assert_int_equal(pthread_create(&threads[1], NULL, remove_as_client, &statuses[1]), 0);
+    await_staged_changes(2);
+    pthread_mutex_unlock(commits);
+    for (size_t i = 0; i < COUNT(threads); i++) {
+        pthread_join(threads[i], NULL);
+        assert_int_equal(statuses[i], KV_OK);
+    }
+    assert_int_equal(tokens_seen_by_clients("s"), -1);
+    await_pages_used(&pool.served, 0);
+}
+
 static void a_client_cannot_change_what_an_engine_has(void **state)
 {
     (void)state;
@@ -323,6 +388,8 @@ int main(void)
         TEST(an_id_that_exists_is_never_overwritten),
         TEST(ranks_agree_again_after_one_has_failed_to_publish),
         TEST(an_engine_that_attaches_again_publishes_with_the_others),
+        TEST(a_move_removes_a_sequence_that_was_published_again),
+        TEST(a_removal_that_a_publication_overtakes_still_removes),
         TEST(a_client_cannot_change_what_an_engine_has),
         TEST(the_pool_and_its_engines_share_the_free_pages),
         TEST(steps_seldom_ask_the_pool_for_anything),
