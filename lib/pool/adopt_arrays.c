@@ -152,16 +152,49 @@ static kv_status complete_layer(kv_pool *pool, uint32_t layer)
     return KV_OK;
 }
 
-/* Engines lay layers over each other only where those never have the same block. */
+/* Since each axis steps over all the smaller ones, the largest goes first. */
+static bool has_byte(const kv_pool *pool, uint32_t layer, kv_role role, uintptr_t address)
+{
+    const struct kv_layer *geometry = &pool->layout.layers[layer];
+    const struct kv_plane *plane = &planes_of(pool, layer)->of[role];
+    struct axis axes[] = {
+        {.count = kv_range_length(kv_share_heads(&pool->share, &pool->layout, layer)), plane->head_stride},
+        {.count = kv_share_paging(&pool->share, geometry).block, plane->token_stride},
+        {.count = pool->room.pages[pool->layout.group_of[layer]], plane->page_stride}};
+    if (address < plane->base)
+        return false;
+    uint64_t offset = address - plane->base;
+    qsort(axes, KV_COUNT(axes), sizeof *axes, compare_strides);
+    for (size_t i = KV_COUNT(axes); i-- > 0 && axes[i].stride;)
+        offset -= kv_min(offset / (uint64_t)axes[i].stride, axes[i].count - 1) * (uint64_t)axes[i].stride;
+    return offset < kv_row_bytes(kv_layer_row(geometry, pool->share.dtype, role));
+}
+
+/* Layers may share fixed scales, which nothing writes. */
+static bool is_written(const kv_pool *pool, uint32_t layer, kv_role role)
+{
+    return planes_of(pool, layer)->of[role].base && !is_fixed_scale(pool, layer, role);
+}
+
+static bool begins_within(const kv_pool *pool, uint32_t layer, kv_role role, uint32_t other,
+                          kv_role their_role)
+{
+    uintptr_t first = planes_of(pool, layer)->of[role].base;
+    uintptr_t last =
+        first + kv_row_bytes(kv_layer_row(&pool->layout.layers[layer], pool->share.dtype, role)) - 1;
+    return has_byte(pool, other, their_role, first) || has_byte(pool, other, their_role, last);
+}
+
+/* Engines lay layers over each other only where those never have the same block. Looking at the first rows
+ * finds an offset in the wrong unit, and an array that runs on into the next. */
 static kv_status check_apart(const kv_pool *pool, uint32_t layer, uint32_t other)
 {
-    const struct kv_plane *ours = planes_of(pool, layer)->of;
-    const struct kv_plane *theirs = planes_of(pool, other)->of;
-    for (kv_role role = 0; role < KV_DATA_ROLES; role++)
-        for (kv_role their_role = 0; their_role < (other == layer ? role : KV_DATA_ROLES); their_role++)
-            if (ours[role].base && ours[role].base == theirs[their_role].base)
-                return kv_fail(KV_INVALID,
-                               "the %s of %s lie where the %s of %s do, and follow the same table",
+    for (kv_role role = 0; role < KV_ROLES; role++)
+        for (kv_role their_role = 0; their_role < (other == layer ? role : KV_ROLES); their_role++)
+            if (is_written(pool, layer, role) && is_written(pool, other, their_role) &&
+                (begins_within(pool, layer, role, other, their_role) ||
+                 begins_within(pool, other, their_role, layer, role)))
+                return kv_fail(KV_INVALID, "the %s of %s overlap the %s of %s, and follow the same table",
                                role_names[role], kv_layer_text(&pool->layout, layer).text,
                                role_names[their_role], kv_layer_text(&pool->layout, other).text);
     return KV_OK;

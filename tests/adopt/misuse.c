@@ -78,8 +78,6 @@ static void a_wrong_array_is_named(void **state)
     assert_refused(arrays[0].layer = 2, KV_INVALID, "array 0: rank 0 holds no cache for layer 2");
     assert_refused(arrays[0].table = 1, KV_INVALID, "another array of the layer");
     assert_refused(arrays[0].table = 1024, KV_INVALID, "the limit is 1023");
-    assert_refused(arrays[2].base = memory, KV_INVALID,
-                   "the keys of layer 1 lie where the keys of layer 0 do");
     assert_refused(adoption.count = 3, KV_INVALID, "no array has the values of layer 1");
     assert_refused(adoption.arrays = NULL, KV_INVALID, "NULL");
     if (tests_run_on_gpu()) {
@@ -88,6 +86,20 @@ static void a_wrong_array_is_named(void **state)
     }
     if (tests_run_on_gpu() && getenv("FAKE_GPU"))
         assert_refused(options.device = "cuda:1", KV_INVALID, "is on cuda:0, and the pool on cuda:1");
+}
+
+static void arrays_that_overlap_are_named(void **state)
+{
+    (void)state;
+    assert_refused(arrays[2].base = memory, KV_INVALID, "the keys of layer 1 overlap the keys of layer 0");
+    assert_refused(arrays[1].base = memory + 8, KV_INVALID,
+                   "the values of layer 0 overlap the keys of layer 0");
+    assert_refused(arrays[1].base = memory + 64, KV_INVALID,
+                   "the values of layer 0 overlap the keys of layer 0");
+    assert_refused(arrays[0].base = memory + 252, KV_INVALID,
+                   "the values of layer 0 overlap the keys of layer 0");
+    assert_refused(arrays[2].base = memory + LAYER_BYTES - 512, KV_INVALID,
+                   "the keys of layer 1 overlap the keys of layer 0");
 }
 
 static void wrong_options_are_named(void **state)
@@ -141,6 +153,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_wrong_array_is_named),
+        cmocka_unit_test(arrays_that_overlap_are_named),
         cmocka_unit_test(wrong_options_are_named),
         cmocka_unit_test(wrong_blocks_are_named),
     };

@@ -48,22 +48,25 @@ static void add_array(struct rank_tensors *rank, kv_adopted_array array, struct 
     rank->shapes[rank->count++] = shape;
 }
 
-/* The small pool through which the memory is reached also tells what the rank holds. */
+/* The small pool through which the memory is reached also tells what the rank holds. An allocator may give
+ * each array a lower address than the last. */
 static void allocate_rank(struct tensors *tensors, struct rank_tensors *rank)
 {
     const struct story_model *model = tensors->stepper.model;
-    for (uint32_t index = 0; index < model->count; index++)
-        for (kv_role role = KV_KEY; role <= KV_VALUE; role++) {
-            const struct cache *cache = &model->caches[index];
-            kv_plane_info plane = {.size = sizeof plane};
-            if (kv_pool_get_plane(rank->device, cache->name, role, &plane) == KV_OK)
-                add_array(
-                    rank,
-                    (kv_adopted_array){sizeof(kv_adopted_array), cache->name, role, .blocks = BLOCKS,
-                                       .table = index % tensors->table_count},
-                    (struct shape_of_array){cache, plane.dtype, plane.first_head, plane.heads, plane.dim},
-                    (uint32_t)plane.page_tokens);
-        }
+    bool descends = random_below(2);
+    for (uint32_t turn = 0; turn < 2 * model->count; turn++) {
+        uint32_t place = descends ? 2 * model->count - 1 - turn : turn;
+        uint32_t index = place / 2;
+        kv_role role = place % 2 ? KV_VALUE : KV_KEY;
+        const struct cache *cache = &model->caches[index];
+        kv_plane_info plane = {.size = sizeof plane};
+        if (kv_pool_get_plane(rank->device, cache->name, role, &plane) == KV_OK)
+            add_array(rank,
+                      (kv_adopted_array){sizeof(kv_adopted_array), cache->name, role, .blocks = BLOCKS,
+                                         .table = index % tensors->table_count},
+                      (struct shape_of_array){cache, plane.dtype, plane.first_head, plane.heads, plane.dim},
+                      (uint32_t)plane.page_tokens);
+    }
     rank->memory = borrow_memory(rank->device, ++rank->bytes);
     char *poison = memset(zeroed(rank->bytes), POISON, rank->bytes);
     write_memory(rank->device, rank->memory, poison, rank->bytes);
