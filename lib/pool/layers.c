@@ -83,14 +83,20 @@ kv_status kv_seq_wait_layer(kv_pool *pool, const char *id, uint32_t layer, uint6
     return status;
 }
 
-static kv_status await_inflow(kv_pool *pool, const struct kv_sequence *sequence, struct kv_deadline deadline)
+/* No receive comes to a sequence that has been removed, and this wait would keep its pages. */
+static kv_status await_inflow(kv_pool *pool, const struct kv_sequence *sequence, struct kv_deadline deadline,
+                              kv_status *outcome)
 {
     for (int64_t began = kv_now();;) {
         pthread_mutex_lock(&pool->lock);
         bool has_ended = sequence->inflow == KV_FLOWN;
+        bool is_forsaken = sequence->inflow == KV_NO_INFLOW && !sequence->is_listed;
         pthread_mutex_unlock(&pool->lock);
-        if (has_ended)
+        if (has_ended || is_forsaken) {
+            *outcome = has_ended ? kv_progress_check(sequence->arrived)
+                                 : kv_fail(KV_CANCELLED, "'%s' was removed before any receive", sequence->id);
             return KV_OK;
+        }
         KV_TRY_IN(kv_deadline_check(deadline), "waiting for the receive into '%s'", sequence->id);
         kv_back_off(began, deadline);
     }
@@ -103,9 +109,7 @@ kv_status kv_seq_wait_receive(kv_pool *pool, const char *id, double timeout, kv_
     struct kv_sequence *sequence;
     KV_TRY(kv_duration("timeout", timeout, 0, &patience));
     KV_TRY(find_unwritten(pool, id, false, &sequence));
-    kv_status status = await_inflow(pool, sequence, kv_deadline_in(patience, -1));
-    if (!status)
-        *outcome = kv_progress_check(sequence->arrived);
+    kv_status status = await_inflow(pool, sequence, kv_deadline_in(patience, -1), outcome);
     kv_sequence_release(pool, sequence);
     return status;
 }

@@ -1,7 +1,7 @@
 # The tests of attached and adopted pools.
 
 device_programs += tests/attach/deaths tests/attach/random tests/attach/rules \
-	tests/adopt/misuse tests/adopt/random tests/adopt/rules tests/adopt/scales
+	tests/adopt/failures tests/adopt/misuse tests/adopt/random tests/adopt/rules tests/adopt/scales
 gpu_programs += tests/adopt/gpu
 
 if HAVE_CMOCKA
@@ -19,6 +19,9 @@ tests_attach_random_LDADD = $(TEST_LIBS)
 
 tests_attach_rules_CPPFLAGS = $(TEST_CPPFLAGS)
 tests_attach_rules_LDADD = $(TEST_LIBS)
+
+tests_adopt_failures_CPPFLAGS = $(TEST_CPPFLAGS)
+tests_adopt_failures_LDADD = $(TEST_LIBS)
 
 tests_adopt_misuse_CPPFLAGS = $(TEST_CPPFLAGS)
 tests_adopt_misuse_LDADD = $(TEST_LIBS)
