@@ -86,6 +86,10 @@ static kv_status seal(struct kv_session *session, struct kv_round *round)
         all += kv_get(kv_round_reply(round, rank));
         unique += kv_get(kv_round_reply(round, rank));
     }
+    if (verify && all != expected && round->node->pool->layout.fixed_scales)
+        return kv_fail(
+            KV_MISMATCH,
+            "verification failed, as it must unless the file's scales are those that are fixed here");
     if (verify && all != expected)
         return kv_fail(KV_DAMAGED, "verification failed: the pool's pages differ from the file");
     kv_put(&session->reply, unique);

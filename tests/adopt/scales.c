@@ -157,12 +157,33 @@ static void other_scales_are_converted_to(void **state)
     }
 }
 
+static void a_file_verifies_only_with_the_same_scales(void **state)
+{
+    (void)state;
+    static const float theirs[HEADS] = {0.5F, 0.77F};
+    uint8_t sent[BYTES];
+    kv_seq_blocks blocks = {sizeof blocks, 1, &(kv_block_table){&(uint32_t){0}, 1}, 1};
+    kv_import_options options = {sizeof options, .flags = KV_ALLOW_LOSSY | KV_VERIFY};
+    start_with_every_code(KV_INT8, theirs, NULL, sent);
+    assert_ok(kv_seq_bind(*source.served.pool.ranks, "s", &blocks, NULL, NULL));
+    assert_ok(kv_seq_publish(*source.served.pool.ranks, "s", NULL));
+    assert_ok(kv_client_export(source.served.client, "s", "s.tar",
+                               &(kv_export_options){sizeof(kv_export_options), .flags = KV_MOVE}, NULL));
+    assert_ok(kv_pool_lend_blocks(*source.served.pool.ranks, 0, blocks.tables->blocks, 1));
+    assert_ok(kv_pool_lend_blocks(*target.served.pool.ranks, 0, blocks.tables->blocks, 1));
+    assert_ok(kv_client_import(source.served.client, "s.tar", &options, NULL));
+    assert_fails(kv_client_import(target.served.client, "s.tar", &options, NULL), KV_MISMATCH, "fixed here");
+    stop(&source);
+    stop(&target);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(wide_values_are_rounded_once_and_saturate),
         cmocka_unit_test(equal_scales_keep_every_bit),
         cmocka_unit_test(other_scales_are_converted_to),
+        cmocka_unit_test(a_file_verifies_only_with_the_same_scales),
     };
     return cmocka_run_group_tests(tests, enter_scratch_folder, leave_scratch_folder);
 }
