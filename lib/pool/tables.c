@@ -51,7 +51,7 @@ uint64_t kv_tables_copy(const kv_pool *pool, const struct kv_sequence *snapshot,
     uint64_t count =
         kv_tables_lay_out(&pool->layout, &view.share, kv_pool_variants(pool), &snapshot->shape.extent, start);
     for (uint32_t group = 0; pages && group < pool->layout.group_count; group++)
-        if (start[group + 1] > start[group])
+        if (view.tables[group].pages && start[group + 1] > start[group])
             memcpy(pages + start[group], view.tables[group].pages,
                    (start[group + 1] - start[group]) * sizeof *pages);
     return count;
@@ -72,7 +72,7 @@ static bool are_on_shelves(kv_pool *pool, const struct kv_sequence *sequence)
 kv_status kv_sequence_from_tables(kv_pool *pool, const char *id, const struct kv_shape *shape,
                                   const uint32_t *pages, size_t count, struct kv_sequence **sequence)
 {
-    uint32_t start[KV_MAX_GROUPS + 1];
+    uint32_t start[KV_MAX_GROUPS + 1] = {0};
     struct kv_sequence *made;
     if (shape->dp_rank != pool->share.dp_rank ||
         count != kv_tables_lay_out(&pool->layout, &pool->share, NULL, &shape->extent, start))
