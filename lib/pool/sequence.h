@@ -90,10 +90,11 @@ struct kv_sequence {
     struct kv_progress *arrived;
     enum kv_inflow inflow;
 
-    struct kv_binding *binding; /* an engine's own blocks, in place of lists and checkpoints; or NULL */
-    struct kv_list holds;       /* of the tenants that have a copy of it */
-    bool is_landlords;          /* in an attached pool: the landlord has a copy, or has been offered one */
-    uint32_t publications;      /* that it has had there */
+    struct kv_binding *binding;  /* an engine's own blocks, in place of lists and checkpoints; or NULL */
+    struct kv_list holds;        /* of the tenants that have a copy of it */
+    bool is_landlords;           /* in an attached pool: the landlord has a copy, or has been offered one */
+    uint64_t published_revision; /* the latest that its engine has published there */
+    uint64_t publications;       /* of that revision; the landlord counts them too */
 
     uint32_t checkpoint_count; /* the last is the present one */
     struct kv_checkpoint *checkpoints;
@@ -122,8 +123,11 @@ kv_status kv_sequence_list_locked(kv_pool *pool, struct kv_sequence *sequence);
 /* As that, but asks no landlord whether the id is free. */
 kv_status kv_sequence_insert_locked(kv_pool *pool, struct kv_sequence *sequence);
 
-/* Unlists a sequence, and lists its namesake, which cannot fail. */
+/* Unlists a sequence, and lists its next version under the same id and serial, which cannot fail. */
 void kv_sequence_replace_locked(kv_pool *pool, struct kv_sequence *old, struct kv_sequence *sequence);
+
+/* Unlists a sequence that was listed, or whichever version has replaced it since. */
+void kv_sequence_unlist_latest(kv_pool *pool, const struct kv_sequence *sequence);
 
 /* The one that has the id here, hidden or not; or NULL. */
 struct kv_sequence *kv_sequence_listed_as(kv_pool *pool, const char *id);
