@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
 from ..adopt import LayerArrays
@@ -64,8 +65,9 @@ def _describe_model(config: VllmConfig, shared: _Format, stages: list[dict[str, 
         raise UnsupportedError("kv-tools needs pipeline stages that follow the order of their layers' names")
     if not all(stages):
         raise UnsupportedError("kv-tools needs a layer with a cache in every pipeline stage")
+    model = PurePath(config.model_config.served_model_name).name  # hosts keep a model in different folders
     cache = {
-        "model_id": config.model_config.served_model_name[-100:] + shared.packing,
+        "model_id": model[-100:] + shared.packing,
         "keys": "rotated",
         "dtype": shared.dtype,
         "tokens_per_block": shared.block,
