@@ -22,12 +22,12 @@ share/kv-serve@.service: share/kv-serve@.service.in Makefile
 
 examplesdir = $(pkgdatadir)/examples
 dist_examples_DATA = share/examples/engine.c share/examples/move.c
-dist_examples_SCRIPTS = share/examples/demo.sh share/examples/demo_llm.py
+dist_examples_SCRIPTS = share/examples/demo.sh share/examples/demo_llm.py share/examples/vllm_proxy.py
 
-EXTRA_DIST += share/python tests/conftest.py tests/engines tests/pytest.ini tests/python
+EXTRA_DIST += share/python tests/conftest.py tests/engines tests/pytest.ini tests/python tests/vllm
 
 benchdir = $(pkgdatadir)/bench
-dist_bench_SCRIPTS = share/bench/attention_vs_pytorch.py share/bench/python_overhead.py
+dist_bench_SCRIPTS = share/bench/attention_vs_pytorch.py share/bench/holding.py share/bench/python_overhead.py
 
 include lib/Makefile.inc
 include bin/Makefile.inc

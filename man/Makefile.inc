@@ -43,6 +43,7 @@ dist_man_MANS = \
 	man/kv-security.7 \
 	man/kv-tools.7 \
 	man/kv-transformers.7 \
+	man/kv-vllm.7 \
 	man/kvtools.7
 
 man_links_dir = $(DESTDIR)$(mandir)/man3

@@ -12,7 +12,7 @@ from support import tool
 
 import kvtools as kv
 
-# As many heads as tokens in a block, so that no shape gives a swap of the two away. The last block is partial.
+# As many heads as tokens in a block, so that no shape betrays a swap of the two. The last block is partial.
 LAYERS, BLOCKS, BLOCK, HEADS, DIM, TOKENS = 3, 24, 4, 4, 8, 18
 
 # The axes of one tensor, outermost first: layer, keys or values, block, token, head and dim. An engine has a

@@ -37,6 +37,14 @@ MODELS = {
         sliding_window=40,
         layer_types=["sliding_attention", "sliding_attention", "full_attention", "sliding_attention"],
     ),
+    "two block sizes": dict(
+        model_type="gemma4_text",
+        architectures=["Gemma4ForCausalLM"],
+        sliding_window=40,
+        layer_types=["sliding_attention", "full_attention"] * 2,
+        global_head_dim=64,
+        hidden_size_per_layer_input=0,
+    ),
     "mla": dict(
         model_type="deepseek_v3",
         architectures=["DeepseekV3ForCausalLM"],

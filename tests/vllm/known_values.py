@@ -1,4 +1,4 @@
-"""In place of a model's arithmetic: cached values that follow from the tokens so far, and from their place."""
+"""In place of a model's arithmetic: cached values that follow from the tokens so far and their place."""
 
 import torch
 from vllm.distributed import get_tp_group

@@ -17,7 +17,8 @@ from support import tool
 
 ROOT = Path(__file__).parents[2]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-OPTIONS = "--dtype float32 --enforce-eager --max-model-len 2048 --kv-cache-memory-bytes 400M --gpu-memory-utilization 0.1"
+OPTIONS = "--dtype float32 --enforce-eager --max-model-len 2048 --kv-cache-memory-bytes 400M"
+OPTIONS += " --gpu-memory-utilization 0.1"
 TEXT = (ROOT / "LICENSE").read_text()
 PATIENCE = 600
 

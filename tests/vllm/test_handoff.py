@@ -40,6 +40,7 @@ PAIRS = {
     "over UCX": ("llama", over("ucx"), over("ucx") | dict(tensor_parallel_size=2)),
     "over TLS": ("llama", over("tls") | dict(tensor_parallel_size=2), over("tls")),
     "windows": ("windows", dict(tensor_parallel_size=2), dict(block_size=32, pipeline_parallel_size=2)),
+    "layers with larger blocks": ("two block sizes", {}, dict(block_size=32, tensor_parallel_size=2)),
     "MLA": ("mla", dict(tensor_parallel_size=2), dict(block_size=64)),
     "states": ("recurrent", dict(tensor_parallel_size=2), dict(pipeline_parallel_size=2)),
     "states by channel, without a prefix cache": (

@@ -1,7 +1,10 @@
 """Transfers beside vLLM's prefix cache."""
 
+import torch
 from instance import prompt_of
-from known_values import continuation
+from known_values import continuation, extend_history, values_at
+
+import kvtools as kv
 
 TOKEN_BYTES = 4 * 2 * 2 * 32 * 2  # layers, keys and values, heads, dim, bf16
 
@@ -26,7 +29,7 @@ def test_only_the_blocks_that_decode_lacks_are_pulled(start):
 def test_the_block_in_which_a_received_window_begins_serves_no_later_prompt(start):
     options = dict(model="windows", prefix_cache_retention_interval=None)
     prefill, decode = start("prefill", "kv_producer", **options), start("decode", "kv_consumer", **options)
-    # The window of 100 tokens begins at 61, and that of their last whole block at 57: both in the fourth block.
+    # The window of 100 tokens begins at 61, and that of the first 96 at 57: both in the fourth block.
     assert decodes_right(prefill, decode, "first", prompt_of(101))
     branch = [*prompt_of(96), 1, 2, 3]
     decode.add("branch", branch, 2)
@@ -55,3 +58,16 @@ def test_an_instance_may_play_both_parts_and_sleep_between_them(start):
     assert decodes_right(a, b, "again", prompt_of(70, 2)) and b.computed("again") == 2
     assert a.prefill("too short", [5]) is None
     a.await_empty()
+
+
+def test_any_pool_can_take_a_prefills_ticket(start):
+    ticket = start("prefill", "kv_producer").prefill("r", prompt_of(70))["kvtools"]["ticket"]
+    layout = kv.Layout(layers=4, kv_heads=2, head_dim=32, dtype="f32")
+    with kv.Pool(layout, device="cpu") as pool, kv.Server(pool, "plain"), kv.Client("plain") as client:
+        assert client.receive(ticket, as_id="r")["seq"]["tokens"] == 69
+        found = torch.empty(69, 2, 64)
+        pool["r"].read(0, found[..., :32], found[..., 32:])
+    history = []
+    extend_history(history, prompt_of(69))
+    places = torch.arange(2).view(-1, 1) * 1024 + torch.arange(64)
+    assert torch.equal(found, values_at(torch.tensor(history).view(-1, 1, 1), places))

@@ -7,7 +7,7 @@ from .pool import Pool
 
 
 class AttachedPool(Pool):
-    """What has been published stays in the pool. All else is released on closing, or when this process ends."""
+    """What it has published stays in the pool. All else is released on closing, or when the process ends."""
 
     def __init__(
         self,

@@ -14,9 +14,9 @@ from pathlib import Path
 
 from torch.utils import cpp_extension
 
-SOURCES = """activation block_table cpu_attn cpu_fused_moe cpu_isa dynamic_4bit_int_moe_cpu fp8_quant input_batch
-    layernorm mamba_cpu mla_decode pos_encoding sampling_kernels sgl-kernels/fla spec_decode_utils topk_topp_exact
-    torch_bindings utils"""
+SOURCES = """activation block_table cpu_attn cpu_fused_moe cpu_isa dynamic_4bit_int_moe_cpu fp8_quant
+    input_batch layernorm mamba_cpu mla_decode pos_encoding sampling_kernels sgl-kernels/fla spec_decode_utils
+    topk_topp_exact torch_bindings utils"""
 FLAGS = "-std=c++20 -O1 -w -fopenmp -mavx2 -mf16c -mfma -DVLLM_CPU_EXTENSION -DVLLM_STANDALONE_CPU_MRV2"
 ONEDNN_CONDITION = r"#if defined\(__AVX512F__\) \|\| defined\(__AVX2__\) \|\| +\\\n.*\\\n.*__s390x__\)"
 

@@ -1,6 +1,6 @@
 """The vllm command, with the kernels of build_kernels.py and the model runner that vLLM has for other CPUs.
 
-On x86 it would need a Triton for CPUs, which has no package. Workers import this file too, as they are spawned.
+On x86 it would need a Triton for CPUs, which has no package. Spawned workers import this file too.
 """
 
 import os

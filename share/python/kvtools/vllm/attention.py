@@ -1,4 +1,4 @@
-"""One attention layer's cache, which vLLM shows as [blocks, heads, tokens of a block, keys and then values]."""
+"""One attention layer's cache, which vLLM shows as [blocks, heads, a block's tokens, keys then values]."""
 
 from __future__ import annotations
 
@@ -95,7 +95,7 @@ class AttentionCache:
         rows = self._tensor.transpose(1, 2)
         if rows.shape[1] != block and rows.stride(0) != rows.shape[1] * rows.stride(1):
             raise UnsupportedError(
-                f"{self._name} has blocks of {rows.shape[1]} tokens and other layers have smaller ones, which "
+                f"{self._name} has blocks of {rows.shape[1]} tokens and others have smaller ones, which "
                 "kv-tools takes only unpadded, with VLLM_KV_CACHE_LAYOUT=LBNHC"
             )
         return rows if rows.shape[1] == block else rows.view(-1, block, *rows.shape[2:])

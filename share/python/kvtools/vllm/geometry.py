@@ -82,7 +82,7 @@ def _describe_model(config: VllmConfig, shared: _Format, stages: list[dict[str, 
 
 
 def survey(config: VllmConfig, cache: KVCacheConfig, tensors: dict[str, torch.Tensor]) -> Geometry:
-    """All ranks call this together. Each of vLLM's layers that owns a cache is a layer, and each group a table."""
+    """All ranks call this together. Each owner of a cache becomes a layer, and each group a table."""
     owned = {name for tensor in cache.kv_cache_tensors for name in tensor.layers}
     groups = cache.kv_cache_groups
     tables = {

@@ -1,4 +1,4 @@
-"""What a prefill's kv_transfer_params tell the decode side. They come through a proxy, and are not trusted."""
+"""What a prefill's kv_transfer_params tell the decode side. They come by way of HTTP, so are checked."""
 
 from __future__ import annotations
 

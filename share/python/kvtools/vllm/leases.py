@@ -10,6 +10,7 @@ from .handoff import Handoff
 
 LOGGER = logging.getLogger("vllm.kvtools")
 RENEWALS_PER_LEASE = 3
+SHORTEST_INTERVAL = 0.1
 TIMEOUT = 5.0  # a request that fails is made good by the next renewal, or by the lease's end
 
 
@@ -23,7 +24,7 @@ class Leases:
         self._errands: dict[str, dict[str, tuple[Handoff, float | None]]] = {}
 
     def keep(self, handoff: Handoff) -> None:
-        self._plan(handoff, time.monotonic() + handoff.lease / RENEWALS_PER_LEASE)
+        self._plan(handoff, time.monotonic() + _interval(handoff))
 
     def withdraw(self, handoff: Handoff) -> None:
         self._plan(handoff, None)
@@ -55,7 +56,7 @@ class Leases:
                 for handoff, due in ripe:
                     del errands[handoff.offer]
                     if due is not None:
-                        errands[handoff.offer] = (handoff, now + handoff.lease / RENEWALS_PER_LEASE)
+                        errands[handoff.offer] = (handoff, now + _interval(handoff))
                 return ripe
             del self._errands[sender]
             return []
@@ -68,6 +69,10 @@ class Leases:
                         _tell(client, handoff, is_wanted=due is not None)
             except Error as error:
                 LOGGER.debug("cannot reach a prefill instance about its leases: %s", error)
+
+
+def _interval(handoff: Handoff) -> float:
+    return max(handoff.lease / RENEWALS_PER_LEASE, SHORTEST_INTERVAL)
 
 
 def _tell(client: Client, handoff: Handoff, is_wanted: bool) -> None:

@@ -46,7 +46,7 @@ def round_up(tokens: int, block: int) -> int:
 
 
 def window_of(group: KVCacheGroup, is_packed: bool) -> int:
-    """The tokens that vLLM keeps for the next one to see; or whole blocks that cover them wherever they end."""
+    """The tokens that vLLM keeps for the next one to see; or whole blocks that always cover them."""
     reach: int = group.sliding_window_reach
     return round_up(reach + group.block_size - 1, group.block_size) if reach and is_packed else reach
 
