@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """What it costs not to own a pool: transfers between adopted pools, and steps in an attached one.
 
 Prints a JSON line for each case, with the median of its rounds and that of a baseline in the same run.

@@ -88,12 +88,38 @@ def check_refusals(pool):
             pool["s"].write(0, DeviceArray(rows), wrong)
 
 
+def check_adoption(stream):
+    host = noise(4, 3, 4, HEADS, DIM)
+    tensors = [DeviceArray(array) for array in host]
+    source, target = (
+        kv.AdoptedPool(small_layout(layers=1), {0: kv.LayerArrays(*tensors[i : i + 2])}) for i in (0, 2)
+    )
+    with (
+        source,
+        target,
+        kv.Server(source, "a"),
+        kv.Server(target, "b"),
+        kv.Client("a") as a,
+        kv.Client("b") as b,
+    ):
+        assert target.device == "cuda:0"
+        target.bind("s", 8, [[0, 2]], stream=stream)
+        b.receive(a.offer_blocks("s", 8, [[2, 1]]), into=True)
+    host[3, [0, 2]] = host[1, [2, 1]]
+    np.testing.assert_array_equal(download(tensors[3].address, host[3].shape), host[3])
+    with pytest.raises(
+        kv.InvalidError, match="value of layer 0 is on the device cpu, and key of layer 0 on cuda:0"
+    ):
+        kv.AdoptedPool(small_layout(layers=1), {0: kv.LayerArrays(tensors[0], host[1])})
+
+
 def main():
     with kv.Pool(small_layout(layers=1), device="cuda:0", tokens=64) as pool:
         driver("cuCtxPushCurrent_v2", created("cuDevicePrimaryCtxRetain", 0))
         stream = Stream()
         check_a_pass_on_a_stream(pool, stream)
         check_refusals(pool)
+        check_adoption(stream)
         driver("cuStreamDestroy_v2", stream.cuda_stream)
         created("cuCtxPopCurrent_v2")
         driver("cuDevicePrimaryCtxRelease_v2", 0)
