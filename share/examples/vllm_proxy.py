@@ -23,6 +23,12 @@ def for_prefill(body: dict[str, Any]) -> dict[str, Any]:
     return kept | {"max_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}}
 
 
+def count_prompts(body: dict[str, Any]) -> int:
+    """A list is a batch, unless it is one prompt's tokens."""
+    given = [body[key] for key in ("prompt", "prompt_embeds") if body.get(key)]
+    return sum(len(one) if isinstance(one, list) and not isinstance(one[0], int) else 1 for one in given)
+
+
 async def read_body(request: web.Request) -> dict[str, Any]:
     try:
         body = await request.json()
@@ -60,16 +66,25 @@ class Proxy:
         body = await read_body(request)
         headers = {name: request.headers[name] for name in FORWARDED_HEADERS if name in request.headers}
         prefill, decode = (next(urls).rstrip("/") + request.path for urls in (self._prefills, self._decodes))
+        body["kv_transfer_params"] = None  # never the client's: a ticket makes decode connect where it says
         try:
-            async with self._session.post(prefill, json=for_prefill(body), headers=headers) as answer:
-                if not answer.ok:
-                    return await relay(request, answer)
-                # This replaces any that the client has sent: a ticket makes decode connect where it says.
-                body["kv_transfer_params"] = (await answer.json()).get("kv_transfer_params")
+            if count_prompts(body) <= 1:  # an answer has room for only one ticket
+                async with self._session.post(prefill, json=for_prefill(body), headers=headers) as answer:
+                    if not answer.ok:
+                        return await relay(request, answer)
+                    body["kv_transfer_params"] = (await answer.json()).get("kv_transfer_params")
             async with self._session.post(decode, json=body, headers=headers) as answer:
                 return await relay(request, answer)
         except aiohttp.ClientError as error:
             raise web.HTTPBadGateway(text=f"{error}\n") from None
+
+
+def make_application(prefills: list[str], decodes: list[str]) -> web.Application:
+    proxy = Proxy(prefills, decodes)
+    application = web.Application(client_max_size=LARGEST_REQUEST)
+    application.cleanup_ctx.append(proxy.keep_session)
+    application.add_routes([web.post(path, proxy.complete) for path in PATHS])
+    return application
 
 
 def main() -> None:
@@ -80,10 +95,7 @@ def main() -> None:
     parser.add_argument("--port", type=int, default=8000)
     options = parser.parse_args()
 
-    proxy = Proxy(options.prefill, options.decode)
-    application = web.Application(client_max_size=LARGEST_REQUEST)
-    application.cleanup_ctx.append(proxy.keep_session)
-    application.add_routes([web.post(path, proxy.complete) for path in PATHS])
+    application = make_application(options.prefill, options.decode)
     web.run_app(application, host=options.host, port=options.port, handler_cancellation=True)
 
 
