@@ -82,8 +82,10 @@ class Answer:
 class Engine:
     """The public methods are the instance's."""
 
-    def __init__(self, arguments):
-        self.core = EngineCore(EngineArgs(**arguments).create_engine_config(), MultiprocExecutor, False)
+    def __init__(self, checksums=False, **arguments):
+        config = EngineArgs(**arguments).create_engine_config()
+        config.kv_transfer_config.enable_kv_checksum = checksums  # only now, since vLLM wants a GPU for it
+        self.core = EngineCore(config, MultiprocExecutor, False)
         self.answers = {}
         self.is_held = False
 
@@ -103,13 +105,13 @@ class Engine:
                 method, arguments = pipe.recv()
                 pipe.send((None, getattr(self, method)(*arguments)))
 
-    def add(self, id, prompt, count, parameters=None):
+    def add(self, id, prompt, count, parameters=None, options=None):
         sampling = SamplingParams(
             max_tokens=count, ignore_eos=True, extra_args={"kv_transfer_params": parameters}
         )
         self.answers[id] = Answer()
         self.core.add_request(
-            Request(id, prompt, sampling, None, block_hasher=self.core.request_block_hasher)
+            Request(id, prompt, sampling, None, block_hasher=self.core.request_block_hasher, **options or {})
         )
 
     def abort(self, id):
@@ -129,8 +131,11 @@ class Engine:
         request = self.core.scheduler.requests.get(id)
         return request and request.status.name
 
-    def preemptions(self, id):
-        return self.core.scheduler.requests[id].num_preemptions
+    def prompt_length(self, id):
+        return self.core.scheduler.requests[id].num_prompt_tokens
+
+    def block_sizes(self):
+        return {group.block_size for group in self.core.scheduler.kv_cache_config.kv_cache_groups}
 
     def computed(self, id):
         return max(self.core.collective_rpc("count_computed", args=(id,)))
@@ -149,6 +154,9 @@ class Engine:
         self.core.collective_rpc("sleep_and_wake")
         self.core._set_kv_connector_handshake_metadata()
 
+    def wake_up(self):
+        self.core.wake_up()
+
     def shutdown(self):
         self.is_held = True
         self.core.shutdown()
@@ -158,7 +166,7 @@ def _run(pipe, arguments, environment):
     os.setpgid(0, 0)
     os.environ |= environment
     try:
-        engine = Engine(arguments)
+        engine = Engine(**arguments)
         pipe.send((None, None))
         engine._serve(pipe)
     except BaseException:

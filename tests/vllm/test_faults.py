@@ -7,6 +7,7 @@ import time
 import pytest
 from instance import eventually, prompt_of
 from known_values import continuation
+from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 
 PROMPT = prompt_of(100)
 SPLIT = dict(tensor_parallel_size=2, pipeline_parallel_size=2)
@@ -170,3 +171,47 @@ def test_packed_blocks_are_refused_by_name_unless_both_sides_are_alike(options, 
     decode.await_empty()
     prefill.await_empty()
     assert "packed by CPU_ATTN" in "".join(capfd.readouterr())
+
+
+def test_waking_an_instance_that_is_awake_spares_its_loads(start):
+    prefill, decode = start("prefill", "kv_producer"), start("decode", "kv_consumer")
+    parameters = prefill.prefill("r", PROMPT)
+    prefill.signal(signal.SIGSTOP)
+    decode.add("r", PROMPT, 2, parameters)
+    eventually(lambda: decode.status("r") == "WAITING_FOR_REMOTE_KVS")
+    decode.wake_up()
+    prefill.signal(signal.SIGCONT)
+    assert decode.answer("r").tokens == continuation(PROMPT, 2)
+
+
+def test_a_request_that_the_front_end_rejects_frees_its_prefill_quietly(start, capfd):
+    prefill, decode = start("prefill", "kv_producer", settings={"lease": 600}), start("decode", "kv_consumer")
+    decode.add("r", [0], 1, prefill.prefill("r", PROMPT), {"abort_immediately": True})
+    prefill.await_empty()
+    decode.await_empty()
+    assert "cannot use its prefill" not in "".join(capfd.readouterr())
+
+
+def image_at(offset):
+    place = PlaceholderRange(offset=offset, length=10)
+    return {
+        "mm_features": [MultiModalFeatureSpec(data=None, modality="image", identifier="i", mm_position=place)]
+    }
+
+
+def test_prefill_cuts_short_neither_an_image_nor_a_stream_of_prompts(start):
+    prefill = start("prefill", "kv_producer", "windows")
+    prefill.hold(True)
+    for id, options, length in (
+        ("before", image_at(89), 99),
+        ("last", image_at(90), 100),
+        ("stream", {"resumable": True}, 100),
+    ):
+        prefill.add(id, PROMPT, 1, {"do_remote_decode": True}, options)
+        assert prefill.prompt_length(id) == length, id
+
+
+def test_vllms_checksums_are_refused_at_the_start(start, capfd):
+    with pytest.raises(RuntimeError):
+        start("decode", "kv_consumer", checksums=True)
+    assert "kv-tools does not take enable_kv_checksum" in "".join(capfd.readouterr())

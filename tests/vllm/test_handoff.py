@@ -36,6 +36,7 @@ PAIRS = {
         dict(kv_cache_dtype="fp8"),
         dict(environment=order("BHLNC"), async_scheduling=False),
     ),
+    "from e5m2, for which Triton stores e4m3": ("llama", dict(kv_cache_dtype="fp8_e5m2"), {}),
     "a kernel's smaller blocks": ("llama", dict(block_size=64, additional_config={"kernel_block": 16}), {}),
     "over UCX": ("llama", over("ucx"), over("ucx") | dict(tensor_parallel_size=2)),
     "over TLS": ("llama", over("tls") | dict(tensor_parallel_size=2), over("tls")),
@@ -58,6 +59,8 @@ def test_decode_computes_only_the_last_token_of_a_prompt(case, start, seed):
     model, at_prefill, at_decode = PAIRS[case]
     prefill = start("prefill", "kv_producer", model, **at_prefill)
     decode = start("decode", "kv_consumer", model, **at_decode)
+    if model == "two block sizes":
+        assert (prefill.block_sizes(), decode.block_sizes()) == ({16, 32}, {32, 64})
     draw = random.Random(seed)
     lengths = [2, 16, 17, 33, 56, 57, 97, 300, *draw.sample(range(3, 400), 4)]
     prompts = {

@@ -1,7 +1,7 @@
 """Transfers beside vLLM's prefix cache."""
 
 import torch
-from instance import prompt_of
+from instance import eventually, prompt_of
 from known_values import continuation, extend_history, values_at
 
 import kvtools as kv
@@ -49,6 +49,39 @@ def test_several_samples_of_one_prompt_share_its_ticket(start):
     decode.await_empty()
 
 
+def test_a_request_that_comes_after_its_ticket_was_used_computes_its_prompt(start):
+    """vLLM gives all prompts of a batch the same parameters, and may send samples to different engines."""
+    prefill, decode, other = (
+        start("prefill", "kv_producer"),
+        start("decode", "kv_consumer"),
+        start("other", "kv_consumer"),
+    )
+    parameters = prefill.prefill("r", prompt_of(70))
+    for engine, id, prompt in (
+        (decode, "0_r", prompt_of(70)),
+        (decode, "next", prompt_of(50, 1)),
+        (other, "1_r", prompt_of(70)),
+    ):
+        engine.add(id, prompt, 2, parameters)
+        assert engine.answer(id).tokens == continuation(prompt, 2)
+        engine.await_empty()
+    assert decode.computed("0_r") == 2
+
+
+def test_a_state_arrives_beyond_a_cached_prefix(start):
+    prefill, decode = (
+        start("prefill", "kv_producer", "recurrent"),
+        start("decode", "kv_consumer", "recurrent"),
+    )
+    (block,) = decode.block_sizes()
+    pulled = []
+    for id, length in (("first", 2 * block + 1), ("longer", 3 * block + 7)):
+        assert decodes_right(prefill, decode, id, prompt_of(length)) and decode.computed(id) == 2
+        decode.await_empty()
+        pulled.append(decode.pool()["counters"]["received_bytes"] - sum(pulled))
+    assert pulled[1] < pulled[0]
+
+
 def test_an_instance_may_play_both_parts_and_sleep_between_them(start):
     a, b = start("a", "kv_both"), start("b", "kv_both", tensor_parallel_size=2)
     assert decodes_right(a, b, "there", prompt_of(50))
@@ -71,3 +104,15 @@ def test_any_pool_can_take_a_prefills_ticket(start):
     extend_history(history, prompt_of(69))
     places = torch.arange(2).view(-1, 1) * 1024 + torch.arange(64)
     assert torch.equal(found, values_at(torch.tensor(history).view(-1, 1, 1), places))
+
+
+def test_it_works_within_a_multi_connector(start):
+    def start_within(name, role):
+        ours = dict(kv_connector="KvToolsConnector", kv_connector_module_path="kvtools.vllm", kv_role=role)
+        children = {"connectors": [ours | dict(kv_connector_extra_config={"name": name, "lease": 600})]}
+        transfer = dict(kv_connector="MultiConnector", kv_role=role, kv_connector_extra_config=children)
+        return start(name, role, "windows", kv_transfer_config=transfer)
+
+    prefill, decode = start_within("prefill", "kv_producer"), start_within("decode", "kv_consumer")
+    assert decodes_right(prefill, decode, "r", prompt_of(100)) and decode.computed("r") == 2
+    eventually(lambda: prefill.blocks_used() == decode.blocks_used() == 0)

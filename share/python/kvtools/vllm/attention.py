@@ -52,6 +52,8 @@ class AttentionCache:
 
         quantised = getattr(self._module, "kv_cache_dtype", None) or str(tensor.dtype)
         dtype = FLOATS.get(tensor.dtype) or {"fp8": "fp8_e4m3"}.get(quantised, quantised)
+        if backend == "TRITON_ATTN" and dtype == "fp8_e5m2":
+            dtype = "fp8_e4m3"  # it takes either name, and its kernels know only this one
         is_plain = (
             backend in PLAIN_BACKENDS
             and type(spec) in (AttentionSpec, MLAAttentionSpec)

@@ -22,6 +22,8 @@ def check_support(config: VllmConfig, cache: KVCacheConfig) -> None:
     parallel = config.parallel_config
     if parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1:
         raise UnsupportedError("kv-tools does not take vLLM's context parallelism")
+    if config.kv_transfer_config.enable_kv_checksum:  # those cover tokens that stay behind, and so fail loads
+        raise UnsupportedError("kv-tools does not take enable_kv_checksum")
     if not cache.kv_cache_groups:
         raise UnsupportedError("this model has no KV cache for kv-tools to move")
     for group in cache.kv_cache_groups:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import itertools
 import logging
+import re
+from collections import deque
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -31,6 +33,8 @@ if TYPE_CHECKING:
 LOGGER = logging.getLogger("vllm.kvtools")
 COMPLETE = (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED)
 LONGEST_ID = 200  # of libkv's 255 bytes
+OFFERS_REMEMBERED = 1024  # the requests that share a ticket come together
+LATER_SAMPLE = re.compile(r"[1-9]\d*_")  # how vLLM begins their ids
 
 
 @dataclass
@@ -78,14 +82,17 @@ class SchedulerSide:
         self._wishes: dict[str, _Wish] = {}
         self._transfers: dict[str, int] = {}
         self._under_way: dict[int, tuple[str, Handoff]] = {}
-        self._taken: set[str] = set()  # the offers of wishes and transfers
+        self._taken: deque[str] = deque(maxlen=OFFERS_REMEMBERED)
         self._leases = Leases(settings.key_file)
         self._orders = Orders()
         self._serials = itertools.count(1)
         self._links: tuple[Client, Transceiver] | tuple[()] = ()
+        self._instance: str | None = None  # of the pool that they reach
 
     def connect(self, handshake: Handshake) -> None:
-        """At the start, and after each sleep."""
+        """At the start, and at each call to wake up, even if the instance has not slept."""
+        if self._instance == handshake.pool["pool"]["instance"]:
+            return
         self._disconnect()
         options: dict[str, Any] = {"key_file": self._settings.key_file, "timeout": self._settings.timeout}
         address = _address(handshake.pool)
@@ -94,6 +101,7 @@ class SchedulerSide:
             Transceiver(address, **options),
         )
         self._paging = Paging(self._cache, handshake)
+        self._instance = handshake.pool["pool"]["instance"]
 
     def _disconnect(self) -> None:
         for link in self._links:
@@ -119,7 +127,9 @@ class SchedulerSide:
 
     def _admit_prefill(self, request: Request) -> None:
         tokens = request.num_prompt_tokens - self._left_to_decode
-        if tokens <= 0 or request.skip_reading_external_kv:
+        if tokens <= 0 or request.skip_reading_external_kv or request.resumable:
+            return
+        if self._stops_short and _cuts_media(request, tokens):
             return
         self._prefills[request.request_id] = tokens
         if self._stops_short:
@@ -127,12 +137,16 @@ class SchedulerSide:
             request.truncate_block_hashes(self._cache.hash_block_size, self._config.num_hash_lookahead_tokens)
 
     def _admit_decode(self, request: Request) -> None:
+        """A ticket serves once, but vLLM gives it to all samples and to all prompts of a batch."""
+        if LATER_SAMPLE.match(request.request_id):  # another data-parallel engine may have the first
+            return
         handoff = None
         try:
             handoff = Handoff.read(request)
             if handoff.offer in self._taken:
-                return  # with n > 1, the first sample fetches the prompt
-            handoff.check_against(request)
+                return
+            if not request.abort_immediately:  # it has no real prompt, and comes only to end the lease
+                handoff.check_against(request)
         except Error as error:
             LOGGER.warning("request %s cannot use its prefill: %s", request.request_id, error)
             self._wishes[request.request_id] = _Wish(request.num_prompt_tokens - 1, None)
@@ -140,7 +154,7 @@ class SchedulerSide:
                 self._leases.withdraw(handoff)
             return
         self._wishes[request.request_id] = _Wish(handoff.tokens, handoff)
-        self._taken.add(handoff.offer)
+        self._taken.append(handoff.offer)
         self._leases.keep(handoff)
 
     def count_missing(self, request: Request, cached: int) -> int:
@@ -179,12 +193,10 @@ class SchedulerSide:
     def _drop_wish(self, request_id: str) -> None:
         wish = self._wishes.pop(request_id, None)
         if wish is not None and wish.handoff is not None:
-            self._taken.discard(wish.handoff.offer)
             self._leases.withdraw(wish.handoff)
 
     def _end(self, transfer: int, has_failed: bool) -> None:
         request_id, handoff = self._under_way.pop(transfer)
-        self._taken.discard(handoff.offer)
         # A request that has the id now is another one, if the workers were the first to see this end.
         is_current = self._transfers.get(request_id) == transfer
         if is_current:
@@ -236,10 +248,15 @@ class SchedulerSide:
         return Handoff(ticket, tokens)
 
 
+def _cuts_media(request: Request, tokens: int) -> bool:
+    """An image's tokens may see each other, and vLLM expects all of them in the prompt."""
+    return any(item.mm_position.offset + item.mm_position.length > tokens for item in request.mm_features)
+
+
 def _shorten(request: Request, tokens: int) -> None:
     """vLLM has no call for this; its own connectors change these fields too."""
     if request.prompt_token_ids is not None:
-        request.prompt_token_ids = request.prompt_token_ids[:tokens]
+        del request.prompt_token_ids[tokens:]
     if request.prompt_embeds is not None:
         request.prompt_embeds = request.prompt_embeds[:tokens]
     del request._all_token_ids[tokens:]
