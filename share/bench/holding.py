@@ -63,7 +63,7 @@ def time_adopted() -> None:
 def decode_in(pool: kv.Pool) -> None:
     sequences = [pool.create(f"s{i}") for i in range(SEQUENCES)]
     ids, lengths = [sequence.id for sequence in sequences], [1] * SEQUENCES
-    with kv.Step(pool) as step:
+    with kv.Step(pool, own_kernels=True) as step:
         for _ in range(STEPS):
             with step.begin(ids, lengths):
                 pass
