@@ -56,10 +56,9 @@ kv_status kv_receiving_init(struct kv_receiving *receiving, const kv_descriptor 
     kv_put(request, given.as != NULL);
     kv_put(request, transports);
     kv_put(request, dp_rank);
-    kv_put(request, given.flags);
+    kv_put(request, given.flags | (ranks_may_lag ? KV_AWAIT_RANKS : 0));
     kv_put(request, given.first_token);
     kv_put(request, given.generation);
-    kv_put(request, ranks_may_lag || given.flags & KV_AWAIT_RANKS);
     return request->spoiled ? kv_fail_memory() : KV_OK;
 }
 

@@ -23,7 +23,6 @@ struct receive {
     uint32_t flags;
     uint64_t first_token;
     uint64_t generation;
-    bool ranks_may_lag;
 
     struct kv_link *link;
     struct kv_claim claim;
@@ -43,7 +42,6 @@ static kv_status read_request(struct receive *receive)
     receive->flags = kv_get_at_most(request, UINT32_MAX);
     receive->first_token = kv_get(request);
     receive->generation = kv_get(request);
-    receive->ranks_may_lag = kv_get(request);
     return kv_message_check(request);
 }
 
@@ -101,8 +99,9 @@ static kv_status find_engines_group(struct receive *receive)
     struct kv_located located = {0};
     struct kv_wanted wanted = {receive->as, KV_ANY_DP_RANK, true, receive->generation};
     kv_status status = kv_round_open(&round, receive->session->node, receive->session->deadline);
-    for (int64_t began = kv_now();
-         !status && (status = kv_locate(&round, wanted, &located)) == KV_NOT_FOUND && receive->ranks_may_lag;)
+    for (int64_t began = kv_now(); !status &&
+                                   (status = kv_locate(&round, wanted, &located)) == KV_NOT_FOUND &&
+                                   receive->flags & KV_AWAIT_RANKS;)
         status = kv_back_off(began, round.deadline);
     KV_TRY(kv_round_close(&round, status));
     receive->dp_rank = located.shape.dp_rank;
@@ -165,7 +164,7 @@ static struct kv_message *pull_request(struct receive *receive, uint32_t rank)
     struct kv_message *request = kv_arrival_request(&receive->arrival, rank);
     if (receive->flags & KV_INTO) {
         kv_put(request, receive->generation);
-        kv_put(request, receive->ranks_may_lag);
+        kv_put(request, (receive->flags & KV_AWAIT_RANKS) != 0);
     }
     return request;
 }
@@ -282,7 +281,7 @@ static kv_status tell_engines(struct receive *receive, kv_status failure)
     struct kv_round round;
     kv_failure_keep(&own, failure);
     receive->session->deadline = kv_deadline_in(KV_GRACE, node->stop_fd);
-    receive->ranks_may_lag = false;
+    receive->flags &= ~KV_AWAIT_RANKS;
     bool knows_group =
         receive->dp_rank != KV_ANY_DP_RANK || node->pool->layout.dp_size == 1 || !find_engines_group(receive);
     if (!kv_round_open(&round, node, receive->session->deadline) && knows_group) {

@@ -93,18 +93,18 @@ enum kv_op {
     KV_OP_FINISH,         /* bytes */
     KV_OP_FINISH_QUIETLY, /* without a reply; not for a move */
     KV_OP_GIVE_UP,        /* offer, status, sentence; fails if the offer has ended */
-    KV_OP_RECEIVE, /* ticket, id, renamed, transport, DP rank, flags, first token, generation, ranks may lag
-                      -> id, shape, first token, transport, move, moved, outcome */
-    KV_OP_DECLINE, /* the same, and a status and a sentence -> that failure */
-    KV_OP_BEGIN_IMPORT, /* id, shape -> origin; after a seal, for one more sequence of the same import */
-    KV_OP_SEAL_IMPORT,  /* sum, verify, kin, paused -> sum */
-    KV_OP_END_IMPORT,   /* complete */
-    KV_OP_FILL,         /* id, shape, seed */
-    KV_OP_FORK,         /* parent, child, tokens -> shape */
-    KV_OP_REVISE,       /* id, revision, tokens to lose or to keep, sinks -> shape */
-    KV_OP_REMOVE,       /* ids */
-    KV_OP_CANCEL,       /* id */
-    KV_OP_CLEAR,        /* sequences too, and not only the prefix cache */
+    KV_OP_RECEIVE,        /* ticket, id, renamed, transport, DP rank, flags, first token, generation
+                             -> id, shape, first token, transport, move, moved, outcome */
+    KV_OP_DECLINE,        /* the same, and a status and a sentence -> that failure */
+    KV_OP_BEGIN_IMPORT,   /* id, shape -> origin; after a seal, for one more sequence of the same import */
+    KV_OP_SEAL_IMPORT,    /* sum, verify, kin, paused -> sum */
+    KV_OP_END_IMPORT,     /* complete */
+    KV_OP_FILL,           /* id, shape, seed */
+    KV_OP_FORK,           /* parent, child, tokens -> shape */
+    KV_OP_REVISE,         /* id, revision, tokens to lose or to keep, sinks -> shape */
+    KV_OP_REMOVE,         /* ids */
+    KV_OP_CANCEL,         /* id */
+    KV_OP_CLEAR,          /* sequences too, and not only the prefix cache */
     KV_OP_STOP,
     KV_OP_LORA_MODEL,    /* -> `lora.model` */
     KV_OP_DESCRIBE_LORA, /* -> `lora` */
