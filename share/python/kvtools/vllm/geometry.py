@@ -29,7 +29,6 @@ class Geometry:
     layout: Layout
     arrays: dict[int, LayerArrays]
     is_packed: bool
-    has_scales: bool
 
 
 @dataclass(frozen=True)
@@ -118,6 +117,4 @@ def survey(config: VllmConfig, cache: KVCacheConfig, tensors: dict[str, torch.Te
         for name, layer in arrays.items()
         for index, one in enumerate(layer)
     }
-    return Geometry(
-        _describe_model(config, shared, stages), by_layer, is_packed, shared.dtype.startswith("fp8")
-    )
+    return Geometry(_describe_model(config, shared, stages), by_layer, is_packed)

@@ -49,7 +49,7 @@ class WorkerSide:
             geometry.layout,
             geometry.arrays,
             rank=ranks.own(),
-            fixed_scales=geometry.has_scales,
+            fixed_scales=True,  # which only an 8-bit pool heeds
             legacy_ipc=settings.legacy_ipc,
             threads=settings.threads,
             staging_bytes=settings.staging_bytes,
@@ -81,9 +81,8 @@ class WorkerSide:
     def follow(self, orders: Orders) -> None:
         self._offered |= orders.offers
         for request_id, load in orders.loads.items():
-            self._ended[request_id] = (None, True)
-            if load is not None and self._bind(request_id, load):
-                del self._ended[request_id]
+            if load is None or not self._bind(request_id, load):
+                self._ended[request_id] = (None, True)
         for request_id in orders.failures & self._arriving.keys():
             self._end(request_id, has_failed=True)
 
