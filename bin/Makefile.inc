@@ -1,5 +1,5 @@
-# The tools see only the public headers.
-TOOL_CPPFLAGS = $(AM_CPPFLAGS) -I$(srcdir)/bin
+# The tools link only to the public functions. .ci/layers lists the private headers that they borrow.
+TOOL_CPPFLAGS = $(AM_CPPFLAGS) -I$(srcdir)/bin -I$(srcdir)/lib
 TOOL_LIBS = libkv-tools.la libkv.la $(JANSSON_LIBS)
 # So that they find libkv under any prefix, without LD_LIBRARY_PATH or ldconfig.
 TOOL_RPATH = -Wl,-rpath,'$$ORIGIN/../lib'
@@ -68,7 +68,7 @@ bin_lora_load_LDADD = $(TOOL_LIBS)
 bin_lora_load_LDFLAGS = $(TOOL_RPATH)
 
 # The baselines load UCX and the CUDA driver as the library does.
-bin_kv_bench_CPPFLAGS = $(TOOL_CPPFLAGS) -I$(srcdir)/lib
+bin_kv_bench_CPPFLAGS = $(TOOL_CPPFLAGS)
 bin_kv_bench_LDADD = $(TOOL_LIBS) -ldl -lm
 bin_kv_bench_LDFLAGS = $(TOOL_RPATH)
 bin_kv_bench_SOURCES = \

@@ -194,7 +194,9 @@ int bench_replay(const struct replay_settings *settings, const char *path)
     else if (capacity.bytes)
         usage_error("--size needs a model, such as --model llama-3.1-8b");
 
-    struct trace trace = trace_read(path, settings->block_tokens);
+    struct trace trace;
+    if (!trace_read(path, settings->block_tokens, &trace))
+        return EXIT_USAGE;
     sweep.trace = &trace;
     sweep.unlimited_hit_rate = hit_rate(&trace, trace.count - trace.distinct);
     choose_sizes(&sweep, settings->blocks);

@@ -15,6 +15,7 @@
 #define WHITE_SPACE " \t\r\n"
 #define EXACT_IN_A_DOUBLE 0x1p53
 #define MOST_BLOCKS INT32_MAX
+#define MOST_LINE_BYTES (4 << 20)
 
 /* Blocks are named by their id and their parent. Numbers here are one higher, so that 0 is none. */
 struct name {
@@ -32,8 +33,8 @@ struct reader {
     struct name *names; /* a hash table, at most half full */
 };
 
-__attribute__((format(printf, 2, 3))) static noreturn void refuse(const struct reader *reader,
-                                                                  const char *format, ...)
+/* Gives false, as all of these do once the trace has been refused. */
+__attribute__((format(printf, 2, 3))) static bool refuse(const struct reader *reader, const char *format, ...)
 {
     char cause[512];
     va_list arguments;
@@ -41,7 +42,7 @@ __attribute__((format(printf, 2, 3))) static noreturn void refuse(const struct r
     vsnprintf(cause, sizeof cause, format, arguments);
     va_end(arguments);
     complain("%s, line %zu: %s", reader->trace.name, reader->line, cause);
-    exit(EXIT_USAGE);
+    return false;
 }
 
 static void *make_room(void *array, size_t *room, size_t count, size_t size)
@@ -82,8 +83,6 @@ static void grow_names(struct reader *reader)
 static uint32_t add_block(struct reader *reader, uint32_t parent, uint64_t id)
 {
     struct trace *trace = &reader->trace;
-    if (trace->count == MOST_BLOCKS)
-        refuse(reader, "a trace can have at most %d blocks", MOST_BLOCKS);
     if ((uint64_t)trace->distinct * 2 >= (uint64_t)1 << reader->name_bits)
         grow_names(reader);
 
@@ -106,50 +105,57 @@ static bool read_whole_number(const json_t *value, int64_t *number)
 }
 
 /* A string counts as its FNV-1a hash, which need only differ among the children of one block. */
-static uint64_t read_id(const struct reader *reader, const json_t *ids, size_t index)
+static bool read_id(const json_t *value, uint64_t *id)
 {
-    const json_t *id = json_array_get(ids, index);
-    int64_t number;
-    if (read_whole_number(id, &number))
-        return (uint64_t)number;
-    if (!json_string_length(id))
-        refuse(reader, "hash_ids[%zu] must be a string, or a whole number with all its digits", index);
-
-    uint64_t hash = 0xcbf29ce484222325;
-    for (const char *text = json_string_value(id); *text; text++)
-        hash = (hash ^ (unsigned char)*text) * 0x100000001b3;
-    return hash;
+    int64_t number = 0;
+    bool is_number = read_whole_number(value, &number);
+    *id = is_number ? (uint64_t)number : 0xcbf29ce484222325;
+    for (const char *text = json_string_value(value); text && *text; text++)
+        *id = (*id ^ (unsigned char)*text) * 0x100000001b3;
+    return is_number || json_string_length(value);
 }
 
-static void add_request(struct reader *reader, const json_t *request)
+static bool add_blocks(struct reader *reader, const json_t *ids, size_t full)
+{
+    if (reader->trace.count + full > MOST_BLOCKS)
+        return refuse(reader, "a trace can have at most %d blocks", MOST_BLOCKS);
+    uint32_t parent = 0;
+    for (size_t i = 0; i < json_array_size(ids); i++) {
+        uint64_t id;
+        if (!read_id(json_array_get(ids, i), &id))
+            return refuse(reader, "hash_ids[%zu] must be a string, or a whole number with all its digits", i);
+        if (i < full)
+            parent = add_block(reader, parent, id);
+    }
+    return true;
+}
+
+static bool add_request(struct reader *reader, const json_t *request)
 {
     struct trace *trace = &reader->trace;
     const json_t *ids = json_object_get(request, "hash_ids");
     int64_t tokens;
     if (!json_is_object(request))
-        refuse(reader, "each line must be one request, an object; `jq -c '.[]'` splits an array");
+        return refuse(reader, "each line must be one request, an object; `jq -c '.[]'` splits an array");
     if (!read_whole_number(json_object_get(request, "input_length"), &tokens) || tokens < 0)
-        refuse(reader, "input_length must be a number of tokens");
+        return refuse(reader, "input_length must be a number of tokens");
     if (!json_is_array(ids))
-        refuse(reader, "hash_ids must be an array with an id for each block");
+        return refuse(reader, "hash_ids must be an array with an id for each block");
 
     size_t full = (uint64_t)tokens / trace->block_tokens;
     size_t begun = full + ((uint64_t)tokens % trace->block_tokens != 0);
     if (json_array_size(ids) < full || json_array_size(ids) > begun)
-        refuse(reader,
-               "hash_ids has %zu ids, but an input_length of %" PRId64 " makes %zu blocks of %" PRIu32
-               " tokens; --trace-block gives another size",
-               json_array_size(ids), tokens, begun, trace->block_tokens);
+        return refuse(reader,
+                      "hash_ids has %zu ids, but an input_length of %" PRId64 " makes %zu blocks of %" PRIu32
+                      " tokens; --trace-block gives another size",
+                      json_array_size(ids), tokens, begun, trace->block_tokens);
+    if (!add_blocks(reader, ids, full))
+        return false;
 
-    uint32_t parent = 0;
-    for (size_t i = 0; i < json_array_size(ids); i++) {
-        uint64_t id = read_id(reader, ids, i);
-        if (i < full)
-            parent = add_block(reader, parent, id);
-    }
     trace->tokens += (uint64_t)tokens;
     trace->ends = make_room(trace->ends, &reader->request_room, trace->requests, sizeof *trace->ends);
     trace->ends[trace->requests++] = (uint32_t)trace->count;
+    return true;
 }
 
 /* The length of the string, number or other character with which `text` begins. */
@@ -182,15 +188,16 @@ static char *quote_large_integers(const char *line)
     return quoted;
 }
 
-static void read_line(struct reader *reader, const char *line, size_t length)
+static bool read_line(struct reader *reader, const char *line, size_t length)
 {
     if (strlen(line) != length)
-        refuse(reader, "this is not UTF-8 text; unpack or convert it, and pipe it to `kv-bench replay -`");
+        return refuse(reader,
+                      "this is not UTF-8 text; unpack or convert it, and pipe it to `kv-bench replay -`");
     /* Files that were joined have a mark in the middle too. */
     if (strncmp(line, BYTE_ORDER_MARK, strlen(BYTE_ORDER_MARK)) == 0)
         line += strlen(BYTE_ORDER_MARK);
     if (!line[strspn(line, WHITE_SPACE)])
-        return;
+        return true;
 
     json_error_t error;
     json_t *request = json_loads(line, JSON_REJECT_DUPLICATES, &error);
@@ -200,44 +207,65 @@ static void read_line(struct reader *reader, const char *line, size_t length)
         free(quoted);
     }
     if (!request && json_error_code(&error) == json_error_premature_end_of_input)
-        refuse(reader, "the request is cut short, or goes on in the next line; `jq -c .` puts each on one");
+        return refuse(reader,
+                      "the request is cut short, or goes on in the next line; `jq -c .` puts each on one");
     if (!request)
-        refuse(reader, "this is not JSON: %s", error.text);
-    add_request(reader, request);
+        return refuse(reader, "this is not JSON: %s", error.text);
+    bool is_added = add_request(reader, request);
     json_decref(request);
+    return is_added;
 }
 
-static noreturn void refuse_file(const struct trace *trace, const char *cause)
+static bool refuse_file(const struct trace *trace, const char *cause)
 {
     complain("%s: %s", trace->name, cause);
-    exit(EXIT_USAGE);
+    return false;
 }
 
-struct trace trace_read(const char *path, uint32_t block_tokens)
+/* Unlike getline, this stops in a line that never ends. */
+static size_t take_line(FILE *file, char line[MOST_LINE_BYTES + 2])
+{
+    size_t length = 0;
+    for (int c = 0; c != '\n' && length <= MOST_LINE_BYTES && (c = getc_unlocked(file)) != EOF;)
+        line[length++] = (char)c;
+    line[length] = '\0';
+    return length;
+}
+
+static bool read_lines(struct reader *reader, FILE *file)
+{
+    static char line[MOST_LINE_BYTES + 2];
+    for (size_t length; (length = take_line(file, line));) {
+        reader->line++;
+        if (length > MOST_LINE_BYTES)
+            return refuse(reader, "it is longer than the limit of 4 MiB; each line must be one request");
+        if (!read_line(reader, line, length))
+            return false;
+    }
+    if (ferror(file))
+        return refuse_file(&reader->trace, strerror(errno));
+    return reader->trace.count ||
+           refuse_file(&reader->trace, "no request has a full block, so there is nothing to cache");
+}
+
+bool trace_read(const char *path, uint32_t block_tokens, struct trace *trace)
 {
     bool is_piped = strcmp(path, "-") == 0;
     struct reader reader = {.trace = {is_piped ? "standard input" : path, block_tokens}};
     FILE *file = is_piped ? stdin : fopen(path, "re");
     if (!file)
-        refuse_file(&reader.trace, strerror(errno));
+        return refuse_file(&reader.trace, strerror(errno));
+
     grow_names(&reader);
-
-    char *line = NULL;
-    size_t room = 0;
-    for (ssize_t length; (length = getline(&line, &room, file)) >= 0;) {
-        reader.line++;
-        read_line(&reader, line, (size_t)length);
-    }
-    if (!feof(file))
-        refuse_file(&reader.trace, strerror(errno));
-    if (!reader.trace.count)
-        refuse_file(&reader.trace, "no request has a full block, so there is nothing to cache");
-
+    bool is_good = read_lines(&reader, file);
+    free(reader.names);
     if (!is_piped)
         fclose(file);
-    free(line);
-    free(reader.names);
-    return reader.trace;
+    if (is_good)
+        *trace = reader.trace;
+    else
+        trace_free(&reader.trace);
+    return is_good;
 }
 
 void trace_free(struct trace *trace)

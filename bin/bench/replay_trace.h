@@ -2,6 +2,7 @@
 #ifndef KV_BIN_BENCH_REPLAY_TRACE_H
 #define KV_BIN_BENCH_REPLAY_TRACE_H
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -18,8 +19,8 @@ struct trace {
     int32_t *blocks;
 };
 
-/* `path` may be "-". Exits with the line and the cause if the trace is bad. */
-struct trace trace_read(const char *path, uint32_t block_tokens);
+/* `path` may be "-". If the trace is bad, prints the line and the cause, and gives false. */
+bool trace_read(const char *path, uint32_t block_tokens, struct trace *trace);
 void trace_free(struct trace *trace);
 
 /* Those of a request's blocks that fit in a cache. */

@@ -1,5 +1,6 @@
 #include "common/cli.h"
 
+#include "base/printable.h"
 #include "common/output.h"
 #include "common/progress.h"
 
@@ -82,6 +83,7 @@ static void say(const char *format, va_list arguments, bool with_hint)
     char text[4096];
     erase_progress();
     vsnprintf(text, sizeof text, format, arguments);
+    kv_make_printable(text);
     if (with_hint)
         fprintf(stderr, "%s: %s\nTry '%s --help'.\n", current->name, text, current->name);
     else

@@ -1,6 +1,8 @@
 /* Table cells, and the parts of a descriptor that tell of sequences and transfers. */
 #include "common/table.h"
 
+#include "base/printable.h"
+
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -68,8 +70,14 @@ struct cell bar_cell(double used, double total)
 
 void print_text(const char *text)
 {
-    for (; *text; text++)
-        putchar((unsigned char)*text < ' ' || *text == '\x7f' ? '?' : *text);
+    for (;; text++) {
+        size_t span = kv_printable_span(text);
+        fwrite(text, 1, span, stdout);
+        text += span;
+        if (!*text)
+            return;
+        putchar('?');
+    }
 }
 
 void print_label(const char *label)

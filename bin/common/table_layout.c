@@ -229,7 +229,8 @@ void print_plan(const json_t *plan)
 static void print_value(const char *before, const json_t *value)
 {
     char *text = json_dumps(value, JSON_ENCODE_ANY | JSON_COMPACT);
-    printf("%s%s", before, text ? text : "null");
+    fputs(before, stdout);
+    print_text(text ? text : "null");
     free(text);
 }
 

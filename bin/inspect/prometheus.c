@@ -1,5 +1,6 @@
 /* Prometheus's text format. It wants all samples of a metric together, so every pool is read first. No label
  * names a sequence or a task, since each would be a new time series. */
+#include "base/printable.h"
 #include "inspect/inspect.h"
 
 #include <stdio.h>
@@ -37,10 +38,12 @@ static const char *const directions[] = {"in", "out"};
 static void print_metric_label(char before, struct metric_label label)
 {
     printf("%c%s=\"", before, label.name);
-    for (const char *c = label.value; *c; c++) {
+    for (const char *c = label.value; *c;) {
+        size_t length = kv_printable_length(c);
         if (strchr("\\\"\n", *c))
             putchar('\\');
-        putchar(*c == '\n' ? 'n' : *c);
+        printf("%.*s", length ? (int)length : 1, length ? c : *c == '\n' ? "n" : "?");
+        c += length ? length : 1;
     }
     putchar('"');
 }

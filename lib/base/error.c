@@ -18,9 +18,7 @@ static void compose(const char *format, va_list arguments, const char *cause)
         kv_append(text, sizeof text, ": %s", cause);
 
     /* Sentences quote untrusted names, and end up on terminals and in logs. */
-    for (char *c = text; *c; c++)
-        if (kv_is_control(*c))
-            *c = '?';
+    kv_make_printable(text);
     kv_copy_text(sentence, sizeof sentence, text);
 }
 

@@ -14,6 +14,7 @@
 
 #define MAX_OBJECT_BYTES (64 * KV_MIB)
 #define MAX_DEPTH 64
+#define MOST_VALUES (1U << 22) /* in jansson, "{}," takes 80 times its length */
 #define END_OF_INPUT (-1)
 #define BYTE_ORDER_MARK 0xFEFF
 
@@ -160,6 +161,7 @@ static kv_status copy_word(struct kv_json_reader *reader, size_t start)
 static kv_status copy_object(struct kv_json_reader *reader)
 {
     int depth = 0;
+    size_t values = 0;
     for (int c = '{'; c != END_OF_INPUT; c = take(reader)) {
         size_t start = reader->length;
         KV_TRY(emit_character(reader, c));
@@ -173,6 +175,9 @@ static kv_status copy_object(struct kv_json_reader *reader)
             break;
         if (depth > MAX_DEPTH)
             return kv_fail(KV_INVALID, "line %d: JSON is nested deeper than %d", reader->line, MAX_DEPTH);
+        values += c == '{' || c == '[' || c == ',';
+        if (values > MOST_VALUES)
+            return kv_fail(KV_INVALID, "a JSON object has more than the limit of %u values", MOST_VALUES);
     }
     return KV_OK;
 }

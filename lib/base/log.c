@@ -16,7 +16,6 @@ void kv_log(const struct kv_log *log, kv_log_level level, const char *format, ..
     va_end(arguments);
 
     /* Parts of a line come from peers, and must not be able to forge another. */
-    for (char *c = line; *c; c++)
-        *c = kv_is_control(*c) ? '?' : *c;
+    kv_make_printable(line);
     log->write(log->context, level, line);
 }

@@ -44,13 +44,10 @@ kv_status kv_label_check(const char *what, const char *text)
         return kv_fail(KV_INVALID, "the %s is %zu bytes long, and the limit is %d", what, strlen(text),
                        KV_LABEL_BYTES - 1);
 
-    bool ascii = true;
-    for (const char *c = text; *c; c++) {
-        if (kv_is_control(*c))
-            return kv_fail(KV_INVALID, "the %s '%s' has a control character", what, text);
-        ascii = ascii && (unsigned char)*c < 0x80;
-    }
-    return ascii ? KV_OK : kv_utf8_check(what, text);
+    if (!text[kv_printable_span(text)])
+        return KV_OK;
+    KV_TRY(kv_utf8_check(what, text));
+    return kv_fail(KV_INVALID, "the %s '%s' has a control character", what, text);
 }
 
 kv_status kv_label_set(char label[KV_LABEL_BYTES], const char *what, const char *text)

@@ -3,17 +3,13 @@
 #define KV_BASE_TEXT_H
 
 #include "base/error.h"
+#include "base/printable.h"
 
 #include <stddef.h>
 #include <stdint.h>
 
 /* Room for a sequence id, model id, salt or adapter hash, with its terminator. */
 #define KV_LABEL_BYTES 256
-
-static inline bool kv_is_control(char c)
-{
-    return (unsigned char)c < ' ' || c == '\x7f';
-}
 
 /* Both truncate what does not fit. */
 void kv_copy_text(char *buffer, size_t size, const char *text);

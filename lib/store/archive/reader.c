@@ -26,14 +26,6 @@ static enum kind kind_of(const char *path)
                                                   : 0;
 }
 
-static void note_member(struct kv_archive_reader *reader, const char *path)
-{
-    kv_copy_text(reader->member, sizeof reader->member, path);
-    for (char *at = reader->member; *at; at++)
-        if (kv_is_control(*at))
-            *at = '?';
-}
-
 static kv_status refuse_end(const struct kv_archive_reader *reader)
 {
     return reader->model ? kv_fail(KV_DAMAGED, "the archive is cut short after %s", reader->member)
@@ -60,7 +52,7 @@ static kv_status next_member(struct kv_archive_reader *reader, unsigned kinds, s
             return *reader->member ? kv_context(status, "after %s", reader->member) : status;
         if (!member->path)
             return refuse_end(reader);
-        note_member(reader, member->path);
+        kv_copy_text(reader->member, sizeof reader->member, member->path);
     } while (!kind_of(member->path));
     return kind_of(member->path) & kinds ? KV_OK : refuse_order(reader);
 }

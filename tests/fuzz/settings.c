@@ -1,0 +1,106 @@
+/* The target for short settings: the values of flags, addresses, and what launchers put in the environment.
+ * An input has a line for each. */
+#include "common/cli.h"
+#include "fuzz/fuzz.h"
+#include "group/envelope.h"
+#include "group/launch.h"
+#include "transport/transport.h"
+#include "wire/socket.h"
+
+#include <setjmp.h>
+#include <stdlib.h>
+#include <string.h>
+
+_Noreturn void __real_exit(int status);
+_Noreturn void __wrap_exit(int status);
+
+static const char *const variables[] = {
+    "TORCHELASTIC_RUN_ID",
+    "RANK",
+    "WORLD_SIZE",
+    "LOCAL_WORLD_SIZE",
+    "MASTER_ADDR",
+    "MASTER_PORT",
+    "OMPI_COMM_WORLD_RANK",
+    "OMPI_COMM_WORLD_SIZE",
+    "OMPI_COMM_WORLD_LOCAL_SIZE",
+    "PMIX_NAMESPACE",
+    "PMI_RANK",
+    "PMI_SIZE",
+    "PMI_FD",
+    "MPI_LOCALNRANKS",
+    "SLURM_PROCID",
+    "SLURM_JOB_ID",
+    "SLURM_STEP_ID",
+    "SLURM_STEP_NUM_TASKS",
+    "SLURM_STEP_NUM_NODES",
+    "SLURM_STEP_NODELIST",
+};
+
+static jmp_buf refusal;
+static bool may_refuse;
+
+/* A tool exits to refuse a flag. */
+void __wrap_exit(int status)
+{
+    if (may_refuse && status == EXIT_USAGE)
+        longjmp(refusal, 1);
+    __real_exit(status);
+}
+
+static void parse_as_flag(flag_parser *parse, const char *text)
+{
+    static uint32_t values[1024];
+    union {
+        kv_numbers numbers;
+        kv_tier_size tier;
+    } value = {.numbers.values = values};
+    may_refuse = true;
+    if (!setjmp(refusal))
+        parse("flag", text, &value);
+    may_refuse = false;
+}
+
+static void parse_as_everything(const char *text)
+{
+    static flag_parser *const parsers[] = {parse_positive, parse_number,  parse_tokens, parse_bytes,
+                                           parse_seconds,  parse_numbers, parse_tier};
+    static struct kv_envelope envelope;
+    for (size_t i = 0; i < COUNT(parsers); i++)
+        parse_as_flag(parsers[i], text);
+
+    kv_layout *layout = NULL;
+    kv_layout_options options = {sizeof options, .model = "t5-small", .order = text, .model_id = text};
+    succeeds(kv_layout_create(&options, &layout));
+    kv_layout_free(layout);
+    succeeds(kv_endpoint_parse(text, &(struct kv_endpoint){0}));
+    succeeds(kv_transports_parse(text, KV_AUTO_TRANSPORTS, &(unsigned){0}));
+    succeeds(kv_nonce_parse("nonce", text, &(struct kv_nonce){0}));
+    succeeds(kv_name_check(text));
+    REQUIRE(!kv_envelope_decode(text, &envelope) || kv_envelope_is_intact(&envelope));
+}
+
+/* Unlike setenv, putenv keeps no copy. */
+static bool put_variable(char *line)
+{
+    for (size_t i = 0; i < COUNT(variables); i++)
+        if (strncmp(line, variables[i], strlen(variables[i])) == 0 && line[strlen(variables[i])] == '=')
+            return putenv(line) == 0;
+    return false;
+}
+
+void fuzz_settings(struct input input)
+{
+    char *lines = strndup(input.at, input.count);
+    char *line = NULL;
+    for (char *rest = lines; rest;)
+        put_variable(line = strsep(&rest, "\n"));
+    parse_as_everything(line ? line : "");
+
+    kv_launch_info launch = {.size = sizeof launch};
+    if (succeeds(kv_launch_describe(&launch)))
+        succeeds(kv_launch_meeting(launch.rank, launch.ranks, &(struct kv_meeting){0}));
+    for (size_t i = 0; i < COUNT(variables); i++)
+        unsetenv(variables[i]);
+    free(lines);
+}
