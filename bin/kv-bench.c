@@ -57,7 +57,7 @@ static const struct tool tool = {
     "measure the bookkeeping of a decode step and a fork; measure attention, LoRA adapters or the host\n"
     "tier; or show the hit rate that a trace of requests gets from prefix caches of several sizes.\n"
     "LAYOUT is the source (--model llama-3.1-8b --tp 4, 8192 tokens). The cases are small, small-first and\n"
-    "layer-wise; on the host shm-reshard, shm-reshard-vs-ucx, shm-reorder, shm-convert, ucx-tcp, "
+    "layer-wise; on the host shm-reshard, shm-reshard-vs-ucx, shm-reorder, shm-convert, ucx-tcp, tcp, "
     "footprint,\n"
     "archive-write, archive-read and archive-read-cold;\n"
     "on GPUs cuda-ipc-reshard, cuda-ipc-reorder, cuda-ipc-convert, gpu-to-host, host-to-gpu and kernel; "

@@ -25,7 +25,7 @@ static void parse_requirement(const char *name, const char *text, void *target)
 
 static const struct flag flags[] = {
     {"as", "SEQ", "the id to store the sequence under", parse_text, &receive.as, 0},
-    {"transport", "T", "auto, cuda-ipc, shm, ucx, tls or nccl; a named one is used or the call fails",
+    {"transport", "T", "auto, cuda-ipc, shm, ucx, tcp, tls or nccl; a named one is used or the call fails",
      parse_text, &receive.transport, 0},
     {"require", "rdma", "fail unless RDMA carries the data", parse_requirement, &receive.flags, 0},
     {"lossy", NULL, "allow a narrower dtype", parse_bool, &lossy, 0},

@@ -32,7 +32,7 @@ static const struct flag flags[] = {
      SERVER(advertise)},
     {"addresses", "KIND", "in tickets: socket, agent or mpi (socket)", parse_text, SERVER(addresses)},
     {"key", "FILE", "the pre-shared key (one in the runtime folder)", parse_text, SERVER(key_file)},
-    {"transports", "LIST", "allow only these of cuda-ipc, shm, ucx, tls and nccl", parse_text,
+    {"transports", "LIST", "allow only these of cuda-ipc, shm, ucx, tcp, tls and nccl", parse_text,
      SERVER(transports)},
     {"rank", "R", "be only this rank, and join the others at --leader", parse_number, &rank, 0},
     {"leader", "HOST:PORT", "where the ranks first meet, on rank 0's host", parse_text, &job.leader, 0},

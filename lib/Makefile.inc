@@ -64,6 +64,7 @@ libkv_internal_la_SOURCES = \
 	lib/base/numbers.h \
 	lib/base/options.c \
 	lib/base/options.h \
+	lib/base/printable.h \
 	lib/base/shared.c \
 	lib/base/shared.h \
 	lib/base/text.c \
@@ -303,6 +304,7 @@ libkv_internal_la_SOURCES = \
 	lib/transport/ring_lane.c \
 	lib/transport/roster.c \
 	lib/transport/roster.h \
+	lib/transport/socket_lane.c \
 	lib/transport/stream.c \
 	lib/transport/stream.h \
 	lib/transport/transport.c \

@@ -3,6 +3,7 @@
 #include "bench/measure.h"
 
 #include <stdio.h>
+#include <string.h>
 #include <unistd.h>
 
 #define PRIVATE_MEMORY_LIMIT (32.0 * (1 << 20))
@@ -31,20 +32,20 @@ static double time_raw_ucx_for(const void *context)
     return time_raw_ucx(context);
 }
 
-static void compare_with_ucx(struct bench *bench, const char *name, bool tcp)
+static void compare_with_ucx(struct bench *bench, const char *name, const char *transport)
 {
     if (!wanted(bench, name))
         return;
-    struct raw_ucx *ucx = raw_ucx_start(&buffers, tcp, usable_cores());
+    struct raw_ucx *ucx = raw_ucx_start(&buffers, strcmp(transport, "shm") != 0, usable_cores());
     compare(
-        bench, name, tcp ? "ucx" : "shm",
+        bench, name, transport,
         (struct baseline){raw_ucx_describe(ucx), (double)buffers.bytes, time_raw_ucx_for, .context = ucx});
     raw_ucx_stop(ucx);
 }
 #else
-static void compare_with_ucx(struct bench *bench, const char *name, bool tcp)
+static void compare_with_ucx(struct bench *bench, const char *name, const char *transport)
 {
-    (void)tcp;
+    (void)transport;
     if (wanted(bench, name))
         complain("skipping %s: this build has no UCX", name);
 }
@@ -76,10 +77,11 @@ static void run_main_target(struct bench *bench)
     start_target(bench, target_layout(bench, NULL, KV_DTYPE_DEFAULT), "cpu");
     struct sample first = measure(bench, SMALL_TOKENS, "shm");
     compare_with_memcpy(bench, "shm-reshard");
-    compare_with_ucx(bench, "shm-reshard-vs-ucx", false);
+    compare_with_ucx(bench, "shm-reshard-vs-ucx", "shm");
     compare_small(bench, first);
     compare_layer_wise(bench, "layer-wise", "shm");
-    compare_with_ucx(bench, "ucx-tcp", true);
+    compare_with_ucx(bench, "ucx-tcp", "ucx");
+    compare_with_ucx(bench, "tcp", "tcp");
 #ifdef HAVE_UCX
     if (bench->settings->cases)
         compare_layer_wise(bench, "layer-wise-tcp", "ucx");

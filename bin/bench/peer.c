@@ -161,7 +161,8 @@ void bench_peer(const struct bench_settings *settings)
     peer.own = ranks_start(peer.id, layout, tokens, settings->device);
 
     double tls_seconds = 0;
-    for (const char *const *transport = (const char *const[]){"tls", "ucx", NULL}; *transport; transport++)
+    for (const char *const *transport = (const char *const[]){"tls", "tcp", "ucx", NULL}; *transport;
+         transport++)
         if (sends_by(pool, *transport))
             report_transport(&peer, tokens, *transport, settings->rounds, &tls_seconds);
     ranks_stop(peer.own);

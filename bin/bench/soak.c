@@ -30,7 +30,7 @@ struct soak {
     struct flight *flights;
     size_t width;
     uint64_t random;
-    const char *transports[3];
+    const char *transports[4];
     size_t transport_count;
 
     uint64_t started;
@@ -193,6 +193,7 @@ static void start_pools(struct soak *soak, const struct bench_settings *settings
     for (enum side side = 0; side < SIDES; side++)
         exit_on_failure(kv_transceiver_open(names[side], NULL, &soak->transceivers[side]));
     soak->transports[soak->transport_count++] = "auto";
+    soak->transports[soak->transport_count++] = "tcp";
     soak->transports[soak->transport_count++] = "tls";
 #ifdef HAVE_UCX
     soak->transports[soak->transport_count++] = "ucx";

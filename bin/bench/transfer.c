@@ -6,9 +6,9 @@
 #include <string.h>
 
 static const char *const host_cases[] = {
-    "shm-reshard",   "shm-reshard-vs-ucx", "shm-reorder",       "shm-convert", "ucx-tcp",
-    "small",         "small-first",        "footprint",         "layer-wise",  "layer-wise-tcp",
-    "archive-write", "archive-read",       "archive-read-cold", NULL};
+    "shm-reshard",  "shm-reshard-vs-ucx", "shm-reorder", "shm-convert", "ucx-tcp",        "tcp",
+    "small",        "small-first",        "footprint",   "layer-wise",  "layer-wise-tcp", "archive-write",
+    "archive-read", "archive-read-cold",  NULL};
 static const char *const gpu_cases[] = {"cuda-ipc-reshard",
                                         "cuda-ipc-reorder",
                                         "cuda-ipc-convert",

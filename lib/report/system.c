@@ -104,6 +104,7 @@ static json_t *transports_to_json(const struct kv_software *software)
     json_t *transports = with_transport(json_array(), KV_CUDA_IPC, no_gpu);
     transports = with_transport(transports, KV_SHM, software->shm_problem);
     transports = with_transport(transports, KV_UCX, software->ucx.problem);
+    transports = with_transport(transports, KV_TCP, "");
     transports = with_transport(transports, KV_TLS, "");
     return with_transport(transports, KV_NCCL, *no_gpu ? no_gpu : software->nccl.problem);
 }

@@ -7,6 +7,7 @@
 #include "lora/staged.h"
 #include "service/collectives.h"
 #include "transfer/convoy.h"
+#include "transport/adapters.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -86,6 +87,7 @@ static kv_status listen_on_tcp(kv_server *server, const kv_server_options *optio
 
     KV_TRY(kv_tls_prepare(&peers->tls, true));
     KV_TRY(kv_listen_tcp(endpoint, peers->ucx.interface, &server->tcp_fd));
+    server->node.prefers_ucx = kv_ucx_has_more_than(peers->ucx.interface);
     if (*advertised.host)
         kv_copy_text(endpoint->host, sizeof endpoint->host, advertised.host);
     endpoint->port = advertised.port ? (uint16_t)(advertised.port + rank) : endpoint->port;
@@ -100,12 +102,12 @@ static kv_status plug_in(kv_custom_transport *ours, const kv_custom_transport *g
     return given ? kv_label_check("transport's name", ours->name) : KV_OK;
 }
 
-/* UCX and NCCL open ports of their own, which a pool that does not listen must not have. */
+/* A pool that does not listen must neither have the ports of UCX and NCCL, nor take data in the clear. */
 static kv_status choose_transports(kv_server *server, const kv_server_options *options)
 {
     unsigned wanted;
     KV_TRY(kv_transports_parse(options->transports, KV_ALL_TRANSPORTS, &wanted));
-    unsigned listened = options->listen ? wanted : wanted & ~(1U << KV_UCX | 1U << KV_NCCL);
+    unsigned listened = options->listen ? wanted : wanted & ~(1U << KV_UCX | 1U << KV_TCP | 1U << KV_NCCL);
     if (!listened)
         return kv_fail(KV_INVALID, "--transports %s needs --listen", options->transports);
     server->node.transports = server->node.pool->device.gpu ? listened : listened & ~KV_GPU_TRANSPORTS;

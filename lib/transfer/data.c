@@ -100,6 +100,10 @@ static kv_status send_route(struct kv_session *session, struct sending *sending)
     KV_TRY(kv_message_check(request));
     if (kind == KV_CHANNEL_LANE)
         KV_TRY(kv_channel_lane_open(session->channel, stream.lane));
+    if (kind == KV_SOCKET_LANE) {
+        KV_TRY(check_allowed(session, KV_TCP));
+        KV_TRY(kv_socket_lane_open(session->channel, false, stream.lane));
+    }
     if (!*stream.lane)
         return kv_fail(KV_INVALID, "no such lane is open on this connection");
 

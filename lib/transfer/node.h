@@ -27,6 +27,7 @@ struct kv_node {
     struct kv_peers peers;
     struct kv_offers offers;
     unsigned transports; /* by which it may receive */
+    bool prefers_ucx;    /* to tcp */
     int stop_fd;
     _Atomic uint32_t lost_rank; /* plus one; 0 while all is well */
 

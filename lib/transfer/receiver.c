@@ -209,6 +209,8 @@ static kv_status pull_by(struct receive *receive, enum kv_transport_id transport
 /* A transport that turns out not to work here, such as UCX without its library, gives way to the next. */
 static kv_status pull(struct receive *receive)
 {
+    if (receive->transports & 1U << KV_TCP && !receive->session->node->prefers_ucx)
+        receive->transports &= ~(1U << KV_UCX);
     kv_status status = KV_UNSUPPORTED;
     for (enum kv_transport_id id = 0; id < KV_TRANSPORTS && status == KV_UNSUPPORTED; id++)
         if (receive->transports & 1U << id)

@@ -75,3 +75,11 @@ void kv_append_rdma_ports(char *list, size_t size, const char *sysfs, const char
     }
     globfree(&ports);
 }
+
+bool kv_ucx_has_more_than(const char *interface)
+{
+    char ports[8] = "";
+    kv_append_rdma_ports(ports, sizeof ports, "/sys", "");
+    const char *listed = getenv("UCX_NET_DEVICES");
+    return strcmp(interface, "lo") != 0 && (listed ? strcmp(listed, interface) != 0 : *ports);
+}

@@ -2,7 +2,7 @@
 
 struct kv_lane kv_plain_lane(const struct kv_lane_ops *ops, struct kv_channel *channel, const char *name)
 {
-    struct kv_lane lane = {ops, channel, "", KV_MOST_GATHERED, 1, 1, .needs_checksums = true};
+    struct kv_lane lane = {ops, channel, "", KV_MOST_CHUNK_PARTS, 1, 1, .needs_checksums = true};
     kv_copy_text(lane.name, sizeof lane.name, name);
     return lane;
 }

@@ -11,9 +11,16 @@
 #include <sys/uio.h>
 
 #define KV_LANE_NAME_BYTES 96
-#define KV_MOST_GATHERED 16 /* as many as UCX gathers in one operation */
+#define KV_MOST_CHUNK_PARTS (KV_SEGMENTS_IN_A_CHUNK + 1)
 
-enum kv_lane_kind { KV_CHANNEL_LANE, KV_RING_LANE, KV_UCX_LANE, KV_CUSTOM_LANE, KV_LANE_KINDS };
+enum kv_lane_kind {
+    KV_CHANNEL_LANE,
+    KV_RING_LANE,
+    KV_UCX_LANE,
+    KV_CUSTOM_LANE,
+    KV_SOCKET_LANE,
+    KV_LANE_KINDS
+};
 
 struct kv_lane;
 
@@ -67,8 +74,9 @@ static inline char *kv_lane_slot(const struct kv_lane *lane, uint64_t chunk)
 /* For a byte stream, whose own buffers do the pipelining, so that one small slot is enough. */
 struct kv_lane kv_plain_lane(const struct kv_lane_ops *ops, struct kv_channel *channel, const char *name);
 
-/* A lane through the channel itself. Does nothing if *lane is set. */
+/* Lanes through the channel itself, and through its socket. They do nothing if *lane is set. */
 kv_status kv_channel_lane_open(struct kv_channel *channel, struct kv_lane **lane);
+kv_status kv_socket_lane_open(struct kv_channel *channel, bool receives, struct kv_lane **lane);
 
 /* The receiving end of each of these sends a request, which the sending end handles. */
 

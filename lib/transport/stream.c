@@ -27,7 +27,7 @@ static bool passes_through_scratch(const struct kv_stream *stream)
 struct outgoing {
     char *free_space; /* in the lane's slot */
     size_t count;
-    struct iovec parts[KV_MOST_GATHERED];
+    struct iovec parts[KV_MOST_CHUNK_PARTS];
 };
 
 static void add_part(struct outgoing *outgoing, char *at, size_t bytes)

@@ -22,6 +22,8 @@ static kv_status open_lane(struct kv_pull *pull, struct kv_link *link, enum kv_l
         return kv_ring_lane_connect(pull->peers->device, &link->channel, pull->deadline, lane);
     if (kind == KV_CUSTOM_LANE)
         return kv_custom_lane_connect(&pull->peers->custom, &link->channel, pull->deadline, lane);
+    if (kind == KV_SOCKET_LANE)
+        return kv_socket_lane_open(&link->channel, true, lane);
     return kv_channel_lane_open(&link->channel, lane);
 }
 
@@ -117,6 +119,11 @@ static kv_status pull_by_custom(struct kv_pull *pull)
     return pull_staged(pull, KV_CUSTOM_LANE);
 }
 
+static kv_status pull_by_socket(struct kv_pull *pull)
+{
+    return pull_staged(pull, KV_SOCKET_LANE);
+}
+
 static kv_status pull_by_channel(struct kv_pull *pull)
 {
     return pull_staged(pull, KV_CHANNEL_LANE);
@@ -134,6 +141,7 @@ const struct kv_transport kv_transports[KV_TRANSPORTS] = {
     [KV_SHM] = {"shm", "both pools on one host", pull_by_shm},
     [KV_CUSTOM] = {"custom", "engines that have plugged it in, and listen", pull_by_custom},
     [KV_UCX] = {"ucx", "--listen on both pools", pull_by_ucx},
+    [KV_TCP] = {"tcp", "--listen on both pools", pull_by_socket},
     [KV_TLS] = {"tls", "--listen on the sender", pull_by_channel},
     [KV_NCCL] = {"nccl", "both pools on CUDA devices, with --listen", note_nccl},
 };
@@ -156,7 +164,7 @@ kv_status kv_transports_parse(const char *list, unsigned automatic, unsigned *se
         unsigned named = strcmp(name, "auto") == 0 ? automatic : set_named(name);
         if (!named)
             return kv_fail(KV_INVALID,
-                           "transport '%.40s' is none of auto, shm, cuda-ipc, ucx, nccl, tls and custom",
+                           "transport '%.40s' is none of auto, shm, cuda-ipc, ucx, nccl, tcp, tls and custom",
                            name);
         *set |= named;
     }

@@ -5,7 +5,7 @@
 #include "transport/peers.h"
 
 /* In the order in which "auto" prefers them. */
-enum kv_transport_id { KV_CUDA_IPC, KV_SHM, KV_CUSTOM, KV_UCX, KV_TLS, KV_NCCL, KV_TRANSPORTS };
+enum kv_transport_id { KV_CUDA_IPC, KV_SHM, KV_CUSTOM, KV_UCX, KV_TCP, KV_TLS, KV_NCCL, KV_TRANSPORTS };
 
 #define KV_ALL_TRANSPORTS ((1U << KV_TRANSPORTS) - 1)
 #define KV_LOCAL_TRANSPORTS (1U << KV_CUDA_IPC | 1U << KV_SHM)

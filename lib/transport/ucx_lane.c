@@ -18,6 +18,7 @@
 
 #define MOST_SLOTS 4
 #define LARGE_SLOTS 2
+#define MOST_GATHERED 16 /* by UCX in one operation */
 #define PATIENCE_AT_CLOSE (200 * KV_MILLISECOND)
 
 struct ucx_lane {
@@ -33,8 +34,8 @@ struct ucx_lane {
     bool receives;
     struct kv_depot *depot;
     void *requests[MOST_SLOTS];
-    ucp_dt_iov_t parts[KV_MOST_GATHERED]; /* of the send in flight, where there is one slot */
-    uint64_t posted;                      /* sends or receives of the current stream */
+    ucp_dt_iov_t parts[MOST_GATHERED]; /* of the send in flight, where there is one slot */
+    uint64_t posted;                   /* sends or receives of the current stream */
 
     ucp_datatype_t in_place;      /* 0 unless chunks are consumed where UCX has them */
     struct kv_consumer *consumer; /* until it has had its chunk */
@@ -389,7 +390,7 @@ static kv_status open_entered(struct kv_ucx *ucx, struct kv_channel *channel, st
     if (!self)
         return kv_fail_memory();
     *self = (struct ucx_lane){
-        .lane = {&ops, channel, "", ucx->tcp_only ? KV_MOST_GATHERED : 1, .needs_checksums = true},
+        .lane = {&ops, channel, "", ucx->tcp_only ? MOST_GATHERED : 1, .needs_checksums = true},
         .ucx = ucx,
         .api = ucx->api,
         .receives = !request,

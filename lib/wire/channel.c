@@ -4,7 +4,6 @@
 #include "cpu/kernels.h"
 #include "wire/socket.h"
 
-#include <errno.h>
 #include <string.h>
 #include <sys/socket.h>
 
@@ -52,14 +51,6 @@ kv_status kv_channel_accept_tls(struct kv_channel *channel, struct kv_tls *tls, 
     return kv_tls_handshake(tls, channel->fd, true, deadline, &channel->tls);
 }
 
-static kv_status wait_to_repeat(const struct kv_channel *channel, short events, struct kv_deadline deadline)
-{
-    if (errno == EPIPE || errno == ECONNRESET)
-        return kv_fail(KV_PEER_LOST, "the connection was closed");
-    return errno == EAGAIN || errno == EINTR ? kv_wait(channel->fd, events, deadline)
-                                             : kv_fail_errno("the connection failed");
-}
-
 static kv_status send_some(const struct kv_channel *channel, const void *bytes, size_t count, int passed_fd,
                            struct kv_deadline deadline, size_t *done)
 {
@@ -74,7 +65,7 @@ static kv_status send_some(const struct kv_channel *channel, const void *bytes, 
 
     ssize_t sent;
     while ((sent = sendmsg(channel->fd, &header, MSG_NOSIGNAL)) < 0)
-        KV_TRY(wait_to_repeat(channel, POLLOUT, deadline));
+        KV_TRY(kv_wait_to_repeat(channel->fd, POLLOUT, deadline));
     *done = (size_t)sent;
     return KV_OK;
 }
@@ -102,7 +93,7 @@ static kv_status receive_some(struct kv_channel *channel, void *bytes, size_t co
         .msg_iov = &part, .msg_iovlen = 1, .msg_control = &control, .msg_controllen = sizeof control};
     ssize_t received;
     while ((received = recvmsg(channel->fd, &header, MSG_CMSG_CLOEXEC)) < 0)
-        KV_TRY(wait_to_repeat(channel, POLLIN, deadline));
+        KV_TRY(kv_wait_to_repeat(channel->fd, POLLIN, deadline));
     keep_passed_fd(channel, &header);
     *done = (size_t)received;
     return received ? KV_OK : kv_fail(KV_PEER_LOST, "the connection was closed");

@@ -3,7 +3,7 @@
 #ifndef KV_WIRE_PROTOCOL_H
 #define KV_WIRE_PROTOCOL_H
 
-#define KV_PROTOCOL_VERSION 5
+#define KV_PROTOCOL_VERSION 6
 
 /* A flag of KV_OP_OFFER. The claimant will map no rank, so a paused sequence can stay in the host tier. */
 #define KV_IN_PLACE (1U << 31)

@@ -248,6 +248,14 @@ kv_status kv_accept(int listener, bool tcp, int *fd)
     return KV_OK;
 }
 
+kv_status kv_wait_to_repeat(int fd, short events, struct kv_deadline deadline)
+{
+    if (errno == EPIPE || errno == ECONNRESET)
+        return kv_fail(KV_PEER_LOST, "the connection was closed");
+    return errno == EAGAIN || errno == EINTR ? kv_wait(fd, events, deadline)
+                                             : kv_fail_errno("the connection failed");
+}
+
 bool kv_has_hung_up(int fd)
 {
     struct pollfd watched = {.fd = fd, .events = POLLRDHUP};

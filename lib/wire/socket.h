@@ -27,6 +27,9 @@ kv_status kv_accept(int listener, bool tcp, int *fd);
 /* Ends a TCP connection whose other host has been silent for about this long. */
 void kv_limit_silence(int fd, int seconds);
 
+/* After a call that has set errno: waits until it is worth repeating, or says why it is not. */
+kv_status kv_wait_to_repeat(int fd, short events, struct kv_deadline deadline);
+
 bool kv_has_hung_up(int fd);
 
 #endif

@@ -183,6 +183,11 @@ kv_status kv_tls_write(SSL *connection, const void *bytes, size_t count, struct 
     return KV_OK;
 }
 
+void kv_tls_stop_reading_ahead(SSL *connection)
+{
+    SSL_set_read_ahead(connection, 0);
+}
+
 bool kv_tls_has_pending(const SSL *connection)
 {
     return SSL_has_pending(connection);

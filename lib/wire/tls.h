@@ -39,6 +39,9 @@ kv_status kv_tls_read(struct ssl_st *connection, void *bytes, size_t count, stru
 kv_status kv_tls_write(struct ssl_st *connection, const void *bytes, size_t count,
                        struct kv_deadline deadline, size_t *done);
 
+/* From now on, what follows a record stays in the socket until it is asked for. */
+void kv_tls_stop_reading_ahead(struct ssl_st *connection);
+
 bool kv_tls_has_pending(const struct ssl_st *connection);
 
 #endif

@@ -33,9 +33,9 @@ static void stop_case(void)
 static void receive(const struct stepper *into, kv_descriptor *ticket, uint64_t flags, uint64_t first_token)
 {
 #ifdef HAVE_UCX
-    static const char *const transports[] = {"auto", "tls", "ucx"};
+    static const char *const transports[] = {"auto", "tcp", "tls", "ucx"};
 #else
-    static const char *const transports[] = {"auto", "tls"};
+    static const char *const transports[] = {"auto", "tcp", "tls"};
 #endif
     kv_receive_options options = {sizeof options, .transport = transports[random_below(COUNT(transports))],
                                   .flags = flags | KV_ALLOW_LOSSY | KV_VERIFY, .first_token = first_token};

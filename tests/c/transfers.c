@@ -35,6 +35,12 @@ static void tls_is_exact(void **state)
     check_random_pairs(move_by, "tls", 2000);
 }
 
+static void tcp_is_exact(void **state)
+{
+    (void)state;
+    check_random_pairs(move_by, "tcp", 2500);
+}
+
 static void ucx_is_exact(void **state)
 {
     (void)state;
@@ -54,15 +60,15 @@ static void archives_are_exact(void **state)
     check_random_pairs(move_by_file, "s.tar", 4500);
 }
 
-static void long_sequences_stream_through_tls_and_files(void **state)
+static void long_sequences_stream_through_sockets_and_files(void **state)
 {
     (void)state;
-    static const char *const ways[] = {"tls", "s.safetensors", "s.tar"};
+    static const char *const ways[] = {"tls", "tcp", "s.safetensors", "s.tar"};
     for (size_t way = 0; way < COUNT(ways); way++) {
         struct pair pair;
         choose_large_pair(&pair);
         start_pair(&pair, 1);
-        (way ? move_by_file : move_by)(&pair, ways[way]);
+        (strchr(ways[way], '.') ? move_by_file : move_by)(&pair, ways[way]);
         stop_pair(&pair);
     }
 }
@@ -148,10 +154,11 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(shared_memory_is_exact),
         cmocka_unit_test(tls_is_exact),
+        cmocka_unit_test(tcp_is_exact),
         cmocka_unit_test(ucx_is_exact),
         cmocka_unit_test(files_are_exact),
         cmocka_unit_test(archives_are_exact),
-        cmocka_unit_test(long_sequences_stream_through_tls_and_files),
+        cmocka_unit_test(long_sequences_stream_through_sockets_and_files),
         cmocka_unit_test(long_sequences_stream_through_either_kind_of_ucx_lane),
         cmocka_unit_test(concurrent_transfers_keep_to_their_own_pages),
     };

@@ -19,6 +19,8 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 #define RECORD_BYTES 22
@@ -133,4 +135,12 @@ ssize_t send(int fd, const void *bytes, size_t count, int flags)
 {
     struct iovec whole = {(void *)bytes, count};
     return sendmsg(fd, &(struct msghdr){.msg_iov = &whole, .msg_iovlen = 1}, flags);
+}
+
+/* As some sandboxes do. */
+ssize_t vmsplice(int fd, const struct iovec *runs, size_t count, unsigned flags)
+{
+    const char *forbids = getenv("KV_TRIPWIRE_FORBIDS_VMSPLICE");
+    errno = EPERM;
+    return forbids && *forbids ? -1 : syscall(SYS_vmsplice, fd, runs, count, flags);
 }

@@ -76,6 +76,7 @@ static void tls_to_a_gpu_and_back_is_exact(void **state)
     (void)state;
     check_way((struct way){"cpu", "cuda", "tls", "tcp"}, 3, 500);
     check_way((struct way){"cuda", "cpu", "tls", "tcp"}, 3, 600);
+    check_way((struct way){"cuda", "cuda", "tcp", "tcp"}, 3, 650);
 }
 
 static void ucx_to_a_gpu_and_back_is_exact(void **state)

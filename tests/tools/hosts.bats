@@ -190,6 +190,6 @@ END
     start_on left a.json kv-serve --name a "${RANKS[@]}" --tp 2 --listen 192.0.2.1:7000
     eventually test -s a.json
     on right kv-bench transfer --peer 192.0.2.1:7000 --rounds 1 >lines
-    [[ $(jq -r '"\(.case) \(.lane) \(.wrong)"' lines | xargs) == "peer-tls tcp 0 peer-ucx tcp/right 0" ]]
-    on left kv-inspect a | holds '.pool | .pages_used == 0 and .counters.sent == 8'
+    [[ $(jq -r '"\(.case) \(.lane) \(.wrong)"' lines | xargs) == "peer-tls tcp 0 peer-tcp tcp 0 peer-ucx tcp/right 0" ]]
+    on left kv-inspect a | holds '.pool | .pages_used == 0 and .counters.sent == 12'
 }

@@ -182,7 +182,7 @@ has_lines() {
     holds ".system | .build.version == \"$(kv-inspect --version | cut -d ' ' -f 3)\" and .kernel == \"$(uname -r)\"
         and .gpus == [] and (.cpu | .path as \$path | any(.paths[]; . == \$path))
         and all(.transports[]; .usable != has(\"reason\"))
-        and (.transports | map(select(.usable).name) - [\"ucx\"]) == [\"shm\", \"tls\"]
+        and (.transports | map(select(.usable).name) - [\"ucx\"]) == [\"shm\", \"tcp\", \"tls\"]
         and all(.diagnoses[]; .status != \"warning\" or has(\"remedy\"))" <report
     [[ ${KV_TEST_UCX:-yes} != yes ]] || holds '.system.build.ucx.loaded | startswith("1.")' <report
     kv-inspect --table <report | grep -qE '^transports +cuda-ipc +no: .*CUDA'

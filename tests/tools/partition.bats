@@ -103,14 +103,15 @@ survives_a_partition() {
     eventually is_empty left
 }
 
-@test "two hosts exchange a sequence by ucx, by tls, and through a pool's address" {
+@test "two hosts exchange a sequence by ucx, tcp and tls, and through a pool's address" {
     require_ucx
     two_hosts
     pools 0.0.0.0 192.0.2.2
-    crosses ucx
+    crosses tcp
+    crosses ucx --transport ucx
     crosses tls --transport tls
     on right kv-recv pool --from 192.0.2.1:7000 s --transport ucx | holds '.transfer.lane == "tcp/right"'
-    has_received $((3 * 1024 * 4096))
+    has_received $((4 * 1024 * 4096))
 }
 
 @test "two hosts exchange a sequence over IPv6" {
@@ -129,6 +130,11 @@ survives_a_partition() {
 @test "a partition in the middle of a move over tls loses nothing, and the ticket works once it heals" {
     skip_if_brief
     survives_a_partition tls
+}
+
+@test "a partition in the middle of a move over tcp loses nothing, and the ticket works once it heals" {
+    skip_if_brief
+    survives_a_partition tcp
 }
 
 @test "a partition in the middle of a move over ucx loses nothing, and the ticket works once it heals" {

@@ -49,6 +49,10 @@ sweep() {
     sweep tls move "KILL STOP" "${POOLS[@]}" waiting-client
 }
 
+@test "SIGKILL and SIGSTOP at every step of a move over tcp" {
+    sweep tcp move "KILL STOP" "${POOLS[@]}" waiting-client
+}
+
 @test "SIGKILL and SIGSTOP at every step of a move over ucx" {
     require_ucx
     sweep ucx move "KILL STOP" "${POOLS[@]}" waiting-client
@@ -73,7 +77,7 @@ is_stopped() {
     require_ucx
     wired two_pools "${LISTEN[@]}"
     rank=$(jq '.pool.pids[1]' a.pool)
-    for transport in tls ucx; do
+    for transport in tcp tls ucx; do
         kv-send a s >ticket
         arm "$rank" 12000 1 "$(kill -l STOP)" "$rank"
         for timeout in 1 5 25; do

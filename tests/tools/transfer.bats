@@ -1,4 +1,5 @@
 load helpers
+load tripwire
 
 @test "a pipeline moves a sequence between layouts" {
     two_pools
@@ -16,11 +17,30 @@ load helpers
     [[ $(digest b u) == "$(digest a s)" && $(digest b t) == "$(digest a s)" ]]
 }
 
-@test "a sender on another host is reached by ucx" {
-    require_ucx
+@test "without RDMA, a sender on another host is reached by tcp, unless either pool keeps from that" {
     two_pools "${LISTEN[@]}"
-    kv-send a s | jq '.ticket.machine = "another"' | kv-recv b | holds '.transfer.transport == "ucx"'
-    kv-send a s | jq '.comm.peers[0].path = "/unshared"' | kv-recv b --as t | holds '.transfer.transport == "ucx"'
+    kv-send a s | jq '.ticket.machine = "another"' | kv-recv b | holds '.transfer.transport == "tcp"'
+    kv-send a s | jq '.comm.peers[0].path = "/unshared"' | kv-recv b --as t | holds '.transfer.transport == "tcp"'
+    serve closed "${SMALL[@]}" --tokens 512
+    serve wary "${SMALL[@]}" --tokens 512 "${LISTEN[@]}" --transports shm,tls
+    for pool in closed wary; do
+        kv-send a s | jq '.ticket.machine = "another"' | kv-recv $pool | holds '.transfer.transport == "tls"'
+    done
+    refused 1 "cannot send by tcp" kv-recv b --from wary s --as u --transport tcp
+}
+
+@test "tcp and tls take turns on one connection, and tcp works where pages cannot be lent" {
+    require_fault_programs
+    for refusal in '' yes; do
+        KV_TRIPWIRE_FORBIDS_VMSPLICE=$refusal wired serve a --layers 4 --kv-heads 2 --head-dim 256 "${LISTEN[@]}"
+        serve b --layers 4 --kv-heads 2 --head-dim 256 --block 48 --order vllm "${LISTEN[@]}"
+        kv-ctl a fill s --tokens 1000
+        for transport in tcp tls tcp; do
+            kv-recv b --from a s --transport $transport --verify | holds ".seq.digest == \"$(digest a s)\""
+            kv-ctl b rm s
+        done
+        stop_pools
+    done
 }
 
 @test "auto falls back to tls where UCX cannot open, and says so" {

@@ -66,6 +66,6 @@ TOOLS=(kv-serve kv-send kv-recv kv-inspect kv-ctl kv-bench lora-load)
     require_ucx
     kv-bench transfer --layers 4 --kv-heads 4 --head-dim 64 --window 0,0,100,0 --tp 4 --tokens 300 --rounds 1 >lines
     holds '.ratio > 0 and (.case == "footprint" or (.wrong == 0 and .gb_per_s > 0))' <lines
-    [[ $(wc -l <lines) == 12 ]]
+    [[ $(wc -l <lines) == 13 ]]
     refused 2 --case kv-bench transfer --case small,large
 }

@@ -74,13 +74,17 @@ flip_in_data() {
     flip_in_data tls damaged
 }
 
+@test "a flipped byte in tcp data fails the transfer, and the ticket is still good" {
+    KV_TRIPWIRE_FORBIDS_VMSPLICE=yes flip_in_data tcp checksum
+}
+
 @test "a flipped byte in ucx data fails the transfer, and the ticket is still good" {
     require_ucx
     flip_in_data ucx checksum
 }
 
 @test "after a restart on the same port, old tickets fail and new ones work" {
-    transports=(shm tls)
+    transports=(shm tcp tls)
     [[ ${KV_TEST_UCX:-yes} != yes ]] || transports+=(ucx)
     two_pools "${LISTEN[@]}"
     address=$(address_of a)
@@ -257,7 +261,7 @@ flip_in_data() {
         wired serve a "${SMALL[@]}" --block $block --order lkbnh --tokens 2048 "${LISTEN[@]}"
         serve b "${SMALL[@]}" --block $block --order lkbnh --tokens 2048 "${LISTEN[@]}"
         kv-ctl a fill s --tokens 1024
-        for transport in shm tls ucx; do
+        for transport in shm tcp tls ucx; do
             arm "$(jq '.pool.pids[0]' a.pool)" 0 0 0
             kv-recv b --from a s --transport $transport
             disarm
