@@ -1,0 +1,1 @@
+"""kv-tools beside NIXL and Mooncake; see kv-peers(7)."""
