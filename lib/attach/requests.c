@@ -168,8 +168,7 @@ static struct kv_proposal_key key_of(const struct kv_sequence *sequence, const s
 {
     if (!snapshot)
         return (struct kv_proposal_key){.origin = sequence->origin};
-    uint64_t earlier = sequence->published_revision == snapshot->revision ? sequence->publications : 0;
-    return (struct kv_proposal_key){sequence->origin, earlier + 1, snapshot->revision,
+    return (struct kv_proposal_key){sequence->origin, sequence->publications, snapshot->revision,
                                     snapshot->shape.extent.tokens};
 }
 
@@ -190,10 +189,7 @@ static kv_status propose(kv_pool *pool, struct kv_sequence *sequence, const stru
         share_with_landlord(pool, snapshot, false);
     }
     sequence->is_landlords = true;
-    KV_TRY(run_errand(pool));
-    sequence->publications = key.publication;
-    sequence->published_revision = key.revision;
-    return KV_OK;
+    return run_errand(pool);
 }
 
 static kv_status claim(kv_pool *pool, const struct kv_claim_request *request, kv_prefix *found)

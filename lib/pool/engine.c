@@ -29,6 +29,17 @@ kv_status kv_seq_fork(kv_pool *pool, const char *parent, const char *child, uint
     return status;
 }
 
+/* A write leaves the revision alone, so the ranks' publications are matched by their numbers. One that fails
+ * counts too, or this rank's next would be paired with what the others had before. */
+static void count_publication(kv_pool *pool, struct kv_sequence *sequence)
+{
+    pthread_mutex_lock(&pool->lock);
+    sequence->publications =
+        sequence->published_revision == sequence->revision ? sequence->publications + 1 : 1;
+    sequence->published_revision = sequence->revision;
+    pthread_mutex_unlock(&pool->lock);
+}
+
 static kv_status publish_locked(struct kv_sequence *sequence, uint64_t moment)
 {
     if (sequence->moves && !sequence->is_paused)
@@ -79,6 +90,8 @@ kv_status kv_seq_publish(kv_pool *pool, const char *id, void *stream)
 {
     struct kv_sequence *sequence;
     KV_TRY(kv_sequence_find_for_engine(pool, id, &sequence));
+    if (pool->landlord)
+        count_publication(pool, sequence);
     kv_status status = publish(pool, sequence, stream);
     if (!status && pool->landlord)
         status = publish_to_landlord(pool, sequence);

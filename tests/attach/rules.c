@@ -185,6 +185,26 @@ static void ranks_agree_again_after_one_has_failed_to_publish(void **state)
     assert_int_equal(tokens_seen_by_clients("s"), 13);
 }
 
+static void a_failed_publication_never_pairs_old_values_with_new(void **state)
+{
+    (void)state;
+    const struct cache *cache = &model.caches[0];
+    write_privately("s", 10);
+    stepper_fork(&pool, "s", "reference", KV_ALL_TOKENS);
+    stepper_publish(&pool, "reference");
+    for (uint32_t position = 0; position < 10; position++)
+        stepper_write(&pool, "s", &story, cache, position, 1);
+    assert_ok(kv_seq_publish(second, "s", NULL));
+    assert_ok(kv_client_fill(client, "s", 5, 1, NULL, NULL));
+    assert_fails(kv_seq_publish(first, "s", NULL), KV_EXISTS, "'s' exists");
+    assert_ok(kv_client_remove(client, (const char *[]){"s"}, 1));
+
+    for (uint32_t position = 0; position < 10; position++)
+        stepper_write(&pool, "s", &story, cache, position, 0);
+    stepper_publish(&pool, "s");
+    assert_string_equal(digest_of(client, "s").text, digest_of(client, "reference").text);
+}
+
 static void an_engine_that_attaches_again_publishes_with_the_others(void **state)
 {
     (void)state;
@@ -387,6 +407,7 @@ int main(void)
         TEST(an_engine_never_mistakes_a_new_sequence_for_an_old_one),
         TEST(an_id_that_exists_is_never_overwritten),
         TEST(ranks_agree_again_after_one_has_failed_to_publish),
+        TEST(a_failed_publication_never_pairs_old_values_with_new),
         TEST(an_engine_that_attaches_again_publishes_with_the_others),
         TEST(a_move_removes_a_sequence_that_was_published_again),
         TEST(a_removal_that_a_publication_overtakes_still_removes),
