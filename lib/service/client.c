@@ -2,6 +2,7 @@
 #include "service/client.h"
 
 #include "base/json_fields.h"
+#include "base/options.h"
 #include "layout/descriptor.h"
 #include "transfer/node.h"
 #include "wire/socket.h"
@@ -153,6 +154,10 @@ kv_status kv_client_fill(kv_client *client, const char *id, uint64_t tokens, uin
 {
     struct kv_deadline deadline;
     struct kv_shape shape;
+    kv_seq_options given;
+    KV_READ_OPTIONS(given, options);
+    if (given.generation)
+        return kv_fail(KV_INVALID, "only an engine's own sequences have a generation");
     KV_TRY(kv_label_check("sequence id", id));
     KV_TRY(kv_client_begin(client, KV_DEFAULT_TIMEOUT, &deadline));
     KV_TRY(kv_shape_init(&shape, kv_client_layout(client), tokens, options));

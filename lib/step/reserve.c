@@ -165,6 +165,32 @@ static kv_status check_pages(kv_step *step, struct kv_entry *entry, struct reach
                : KV_OK;
 }
 
+static kv_status check_within(const struct kv_entry *entry, uint64_t count, const struct kv_pages *shelf,
+                              const char *what)
+{
+    if (count > shelf->total)
+        return kv_fail(KV_TOO_LARGE, "'%s' would have %" PRIu64 " %s on this rank, whose pool has only %u",
+                       entry->sequence->id, count, what, shelf->total);
+    return KV_OK;
+}
+
+/* An engine would try again for ever after a KV_FULL that no room can end. */
+static kv_status explain_full(const kv_step *step, const struct kv_entry *entry, struct reach reach)
+{
+    const kv_pool *pool = step->pool;
+    const struct kv_sequence *sequence = entry->sequence;
+    KV_EACH_GROUP (group, step->groups[KV_SELF_SIDE]) {
+        const struct kv_page_list *list = &sequence->lists[group];
+        uint64_t blocks = (uint64_t)kv_blocks_count(list->blocks) + blocks_added(list, reach);
+        KV_TRY(check_within(entry, blocks, &pool->pages[group], "pages"));
+    }
+    uint64_t states = sequence->tree.count + (step->has_parents ? entry->length : 1);
+    for (uint32_t i = 0; i < sequence->checkpoint_count; i++)
+        states += sequence->checkpoints[i].page != pool->states.total;
+    KV_TRY(check_within(entry, pool->has_states ? states : 0, &pool->states, "recurrent states"));
+    return KV_FULL;
+}
+
 static kv_status begin_streaming(kv_step *step, struct kv_entry *entry)
 {
     struct kv_sequence *sequence = entry->sequence;
@@ -224,7 +250,8 @@ static kv_status reserve_entry(kv_step *step, const kv_step_plan *plan, size_t i
     KV_TRY(check_free(step, entry));
     KV_TRY(find_slots(step, entry, parents));
     struct reach reach = reach_of(entry, step->pool->share.tokens_per_block);
-    KV_TRY(check_pages(step, entry, reach));
+    kv_status status = check_pages(step, entry, reach);
+    KV_TRY(status == KV_FULL ? explain_full(step, entry, reach) : status);
     if (plan->streams && plan->streams[index])
         KV_TRY(begin_streaming(step, entry));
 

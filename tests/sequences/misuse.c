@@ -209,6 +209,8 @@ static void a_full_pool(void **state)
     assert_ok(kv_seq_remove(pool, "large", NULL));
     assert_begin_fails(KV_FULL, "12 recurrent states", 1, IDS("b"), LENGTHS(12),
                        .parents = NODES(-1, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10));
+    assert_begin_fails(KV_TOO_LARGE, "13 recurrent states", 1, IDS("b"), LENGTHS(13),
+                       .parents = NODES(-1, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11));
 }
 
 static void going_back_too_far(void **state)

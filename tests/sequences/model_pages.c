@@ -119,7 +119,7 @@ kv_status model_check_room(const struct model *model, const struct sequence *tri
     EACH_CACHE (cache, model) {
         struct page_set own;
         own.count = 0;
-        if (trial && is_paged(&model->caches[cache]))
+        if (trial && model->caches[cache].heads)
             add_pages(&own, trial, &model->caches[cache]);
         if (own.count > model->total_pages[cache])
             return KV_TOO_LARGE;

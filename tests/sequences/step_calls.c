@@ -67,7 +67,7 @@ static kv_status draw_batch(struct world *world, struct pass *pass, const char *
             add_nodes(model, trial, length, parents);
         else
             add_tokens(model, trial, length);
-        status = refusal ? refusal : model_check_room(model, NULL);
+        status = refusal ? refusal : model_check_room(model, trial);
         parents += length;
         ids[pass->count] = sequence->id;
         pass->lengths[pass->count] = length;
