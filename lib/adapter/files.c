@@ -228,7 +228,7 @@ static kv_status take_exported(struct kv_adapter_files *files, struct kv_inflow 
     struct kv_adapter_file *file = &files->of[KV_PEFT_WEIGHTS];
     files->is_exported = true;
     if (!kv_inflow_can_seek(inflow))
-        return kv_inflow_spool(inflow, &file->fd, &file->size);
+        return kv_safetensors_spool(inflow, &file->fd, &file->size);
     int copy = fcntl(fd, F_DUPFD_CLOEXEC, 0);
     return copy < 0 ? kv_fail_errno("cannot open") : adopt(file, copy, "it");
 }

@@ -46,7 +46,7 @@ struct kv_checkpoint {
 enum kv_user { KV_NO_USER, KV_A_STEP, KV_A_WRITE, KV_A_RECEIVE, KV_A_CLIENT };
 
 /* A receive into an engine's reserved tokens. Only one is ever begun for them. */
-enum kv_inflow { KV_NO_INFLOW, KV_FLOWING, KV_FLOWN };
+enum kv_flow { KV_NO_INFLOW, KV_FLOWING, KV_FLOWN };
 
 struct kv_binding;
 
@@ -82,13 +82,14 @@ struct kv_sequence {
 
     struct kv_nonce origin; /* the same on all ranks */
     uint64_t serial;        /* tells it from later sequences of the same id */
+    size_t sealed_as;       /* its place in an import, until that ends */
     struct kv_list in_pool;
     _Atomic uint64_t bytes_written; /* by a transfer, while it is hidden */
 
     /* While it is open, or streamed. A streaming offer's snapshot shares the first. */
     struct kv_progress *written;
     struct kv_progress *arrived;
-    enum kv_inflow inflow;
+    enum kv_flow inflow;
 
     struct kv_binding *binding;  /* an engine's own blocks, in place of lists and checkpoints; or NULL */
     struct kv_list holds;        /* of the tenants that have a copy of it */

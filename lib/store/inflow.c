@@ -2,14 +2,12 @@
 
 #include "base/error.h"
 #include "base/files.h"
-#include "base/machine.h"
 #include "base/numbers.h"
 #include "base/text.h"
 #include "store/archive_api.h"
 
 #include <errno.h>
 #include <stdlib.h>
-#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -284,20 +282,15 @@ kv_status kv_inflow_next_at(struct kv_inflow *inflow, char *place, size_t most, 
     return read_some(inflow, place, most, &block->count);
 }
 
-kv_status kv_inflow_spool(struct kv_inflow *inflow, int *fd, uint64_t *size)
+kv_status kv_inflow_spool(struct kv_inflow *inflow, int fd, uint64_t most, uint64_t *size)
 {
-    *fd = memfd_create("kv-inflow", MFD_CLOEXEC);
-    if (*fd < 0)
-        return kv_fail_errno("memfd_create");
-    uint64_t limit = kv_available_memory() / 2;
-    struct kv_block block = {0};
-    for (*size = 0; *size <= limit; *size += block.count) {
+    for (struct kv_block block; *size <= most; *size += block.count) {
         KV_TRY(kv_inflow_next(inflow, &block));
         if (!block.count)
-            return KV_OK;
-        KV_TRY(kv_write_at(*fd, block.bytes, block.count, *size));
+            break;
+        KV_TRY(kv_write_at(fd, block.bytes, block.count, *size));
     }
-    return kv_fail(KV_NO_MEMORY, "the stream takes over half of the free memory; save it to a file first");
+    return KV_OK;
 }
 
 uint64_t kv_inflow_size(const struct kv_inflow *inflow)

@@ -38,8 +38,8 @@ kv_status kv_inflow_next(struct kv_inflow *inflow, struct kv_block *block);
 /* The same, but where it saves a copy, the block has at most `most` bytes and lies at `place`. */
 kv_status kv_inflow_next_at(struct kv_inflow *inflow, char *place, size_t most, struct kv_block *block);
 
-/* Copies all that is left into a file in memory, which is to be closed even after a failure. */
-kv_status kv_inflow_spool(struct kv_inflow *inflow, int *fd, uint64_t *size);
+/* Appends to a file of *size bytes, until the input ends or the file has more than `most`. */
+kv_status kv_inflow_spool(struct kv_inflow *inflow, int fd, uint64_t most, uint64_t *size);
 
 /* Of a file as it lies on disk; 0 for a pipe. */
 uint64_t kv_inflow_size(const struct kv_inflow *inflow);

@@ -37,7 +37,7 @@ static kv_status open_exchange(struct kv_input *input)
         input->exchange->input = input->fd;
         input->fd = -1;
     } else {
-        KV_TRY(kv_inflow_spool(input->inflow, &input->exchange->input, &size));
+        KV_TRY(kv_safetensors_spool(input->inflow, &input->exchange->input, &size));
     }
     return kv_exchange_open(input->exchange, size);
 }

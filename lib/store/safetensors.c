@@ -3,11 +3,13 @@
 #include "base/files.h"
 #include "base/json_fields.h"
 #include "base/json_reader.h"
+#include "base/machine.h"
 #include "base/numbers.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #define MAX_HEADER_BYTES (32 * KV_MIB)
 #define DATA_ALIGNMENT 64
@@ -127,7 +129,12 @@ kv_status kv_safetensors_check_start(const char start[KV_TELLING_BYTES])
 {
     uint64_t length;
     memcpy(&length, start, sizeof length);
-    return start[sizeof length] == '{' && length <= MAX_HEADER_BYTES ? KV_OK : refuse_other_format(start);
+    if (start[sizeof length] != '{' || length > UINT32_MAX)
+        return refuse_other_format(start);
+    if (length > MAX_HEADER_BYTES)
+        return kv_fail(KV_INVALID, "its safetensors header has %s, and the limit is %s",
+                       kv_size_text(length).text, kv_size_text(MAX_HEADER_BYTES).text);
+    return KV_OK;
 }
 
 static kv_status read_header_length(int fd, uint64_t size, uint64_t *length)
@@ -182,18 +189,61 @@ static kv_status check_tensors(const struct kv_safetensors *file, struct stretch
     return KV_OK;
 }
 
+/* Our own reader is slower, and is needed only to forgive, to explain, or to bound the memory. */
+static kv_status parse_json(const char *text, uint64_t length, json_t **header)
+{
+    *header = length <= KV_MIB ? json_loadb(text, length, 0, NULL) : NULL;
+    if (!*header)
+        KV_TRY_IN(kv_json_parse(text, length, header), "safetensors header");
+    return KV_OK;
+}
+
 static kv_status parse_header(const char *text, uint64_t length, uint64_t size, struct kv_safetensors *file)
 {
-    /* The lenient reader is slower, and is needed only to forgive or to explain. */
-    file->header = json_loadb(text, length, 0, NULL);
-    if (!file->header)
-        KV_TRY_IN(kv_json_parse(text, length, &file->header), "safetensors header");
+    KV_TRY(parse_json(text, length, &file->header));
     file->data_offset = sizeof length + length;
     file->data_bytes = size - file->data_offset;
     struct stretch *stretches = calloc(json_object_size(file->header) + 1, sizeof *stretches);
     kv_status status = stretches ? check_tensors(file, stretches) : kv_fail_memory();
     free(stretches);
     return status;
+}
+
+static kv_status read_declared_bytes(int fd, uint64_t length, uint64_t *bytes)
+{
+    json_t *header = NULL;
+    char *text = malloc(length + 1);
+    kv_status status = text ? kv_read_at(fd, text, length, sizeof length) : kv_fail_memory();
+    if (!status)
+        status = parse_json(text, length, &header);
+    *bytes = 0;
+    for (void *at = json_object_iter(header); at; at = json_object_iter_next(header, at)) {
+        const json_t *offsets = json_object_get(json_object_iter_value(at), "data_offsets");
+        json_int_t end = json_integer_value(json_array_get(offsets, 1));
+        *bytes = kv_max(*bytes, end > 0 ? (uint64_t)end : 0);
+    }
+    json_decref(header);
+    free(text);
+    return status;
+}
+
+kv_status kv_safetensors_spool(struct kv_inflow *inflow, int *fd, uint64_t *size)
+{
+    uint64_t length;
+    uint64_t bytes;
+    *size = 0;
+    *fd = memfd_create("kv-inflow", MFD_CLOEXEC);
+    if (*fd < 0)
+        return kv_fail_errno("memfd_create");
+    memcpy(&length, kv_inflow_start(inflow).bytes, sizeof length);
+    KV_TRY(kv_inflow_spool(inflow, *fd, sizeof length + kv_min(length, MAX_HEADER_BYTES), size));
+    KV_TRY(read_header_length(*fd, *size, &length));
+    KV_TRY(read_declared_bytes(*fd, length, &bytes));
+    if (bytes > kv_available_memory() / 2)
+        return kv_fail(KV_NO_MEMORY,
+                       "its %s would take over half of the free memory; save it to a file first",
+                       kv_size_text(bytes).text);
+    return kv_inflow_spool(inflow, *fd, sizeof length + length + bytes, size);
 }
 
 kv_status kv_safetensors_read(int fd, uint64_t size, struct kv_safetensors *file)

@@ -2,6 +2,8 @@
 #ifndef KV_STORE_SAFETENSORS_H
 #define KV_STORE_SAFETENSORS_H
 
+#include "store/inflow.h"
+
 #include <jansson.h>
 #include <kv/layout.h>
 
@@ -27,6 +29,10 @@ struct kv_safetensors {
 
 /* Whether a file with these first bytes, and zeros past its end, can be one. If not, says what else it is. */
 kv_status kv_safetensors_check_start(const char start[KV_TELLING_BYTES]);
+
+/* Copies a stream into a file in memory, but not much more of it than its header declares. *fd is to be
+ * closed even after a failure. */
+kv_status kv_safetensors_spool(struct kv_inflow *inflow, int *fd, uint64_t *size);
 
 /* Reads the header, and checks that the tensors fill the rest of the file exactly. The caller frees
  * file->header. */
