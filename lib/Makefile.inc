@@ -49,6 +49,8 @@ libkv_internal_la_SOURCES = \
 	lib/base/error.h \
 	lib/base/files.c \
 	lib/base/files.h \
+	lib/base/heap.c \
+	lib/base/heap.h \
 	lib/base/json_fields.c \
 	lib/base/json_fields.h \
 	lib/base/json_reader.c \

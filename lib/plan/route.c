@@ -68,14 +68,22 @@ static uint64_t count_tokens(const struct kv_route *route, uint32_t group)
     return count;
 }
 
+/* Most pairs of ranks have no head in common, which one layer of each group shows. */
 static uint64_t bytes_of_heads(const struct kv_route *route,
                                struct kv_range (*heads_of)(const struct kv_route *, uint32_t))
 {
     const kv_layout *model = route->model;
     uint64_t heads[KV_MAX_GROUPS] = {0};
+    uint64_t apart = 0;
     struct kv_range layers = kv_route_layers(route);
-    for (uint32_t layer = (uint32_t)layers.first; layer < layers.end; layer++)
-        heads[model->group_of[layer]] += kv_range_length(heads_of(route, layer));
+    for (uint32_t layer = (uint32_t)layers.first; layer < layers.end; layer++) {
+        uint32_t group = model->group_of[layer];
+        if (apart >> group & 1 || !model->layers[layer].kv_heads)
+            continue;
+        uint64_t count = kv_range_length(heads_of(route, layer));
+        heads[group] += count;
+        apart |= (uint64_t)(!count && !kv_range_length(common_heads(route, layer))) << group;
+    }
 
     uint64_t bytes = 0;
     for (uint32_t group = 0; group < model->group_count; group++) {

@@ -177,7 +177,8 @@ static kv_status cancel(struct kv_session *session, const char *id, size_t *coun
 {
     KV_TRY(kv_arrivals_cancel(session->node, id, session->deadline, count));
     struct kv_message nonces = {0};
-    size_t offers = kv_offers_collect(&session->node->offers, id, NULL, &nonces);
+    size_t offers = id ? kv_offers_collect_of_sequence(&session->node->offers, id, &nonces)
+                       : kv_offers_collect(&session->node->offers, NULL, &nonces);
     *count += offers;
     kv_status status = offers ? kv_unpin_and_wait(session->node, &nonces, offers, session->deadline) : KV_OK;
     kv_message_free(&nonces);

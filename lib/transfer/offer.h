@@ -8,10 +8,12 @@ enum kv_offer_phase { KV_PINNING, KV_OFFERED, KV_BEING_SENT, KV_CONFIRMED, KV_DE
 
 struct kv_offer {
     struct kv_nonce id; /* first, so that an id can stand for an offer in a search */
-    struct kv_list by_expiry;
+    struct kv_list in_all;
+    struct kv_list namesakes; /* a ring of the offers whose sequences have one id */
     struct kv_sequence *snapshot;
+    char sequence_id[KV_LABEL_BYTES];
     int64_t started;
-    int64_t expires;
+    struct kv_heap_entry expiry;
     struct kv_list readings;
 
     enum kv_offer_phase phase; /* only rank 0 gets past the first */
@@ -22,15 +24,12 @@ struct kv_offer {
     uint64_t bytes;
     kv_status fatal;
     char *last_error;
-
-    /* For the log, once it has ended. */
-    kv_status outcome;
-    char sequence_id[KV_LABEL_BYTES];
+    kv_status outcome; /* for the log, once it has ended */
 };
 
 static inline struct kv_offer *kv_offer_at(struct kv_list *node)
 {
-    return KV_CONTAINER(node, struct kv_offer, by_expiry);
+    return KV_CONTAINER(node, struct kv_offer, in_all);
 }
 
 /* Takes the lock, which the caller gives up again, whatever the status. */

@@ -99,16 +99,16 @@ kv_status kv_offers_note_failure(struct kv_offers *offers, struct kv_nonce offer
 
 static kv_status outcome_of(const struct kv_offers *offers, const struct kv_offer *offer, const char **what)
 {
-    *what = offer->phase == KV_DELIVERED ? ""
-            : offer->fatal               ? "the receiver failed"
-            : offer->expires <= kv_now() ? "the lease ran out"
-            : offers->closed             ? "the pool has stopped"
-                                         : "the offer was cancelled";
-    return offer->phase == KV_DELIVERED ? KV_OK
-           : offer->fatal               ? offer->fatal
-           : offer->expires <= kv_now() ? KV_EXPIRED
-           : offers->closed             ? KV_PEER_LOST
-                                        : KV_CANCELLED;
+    *what = offer->phase == KV_DELIVERED   ? ""
+            : offer->fatal                 ? "the receiver failed"
+            : offer->expiry.at <= kv_now() ? "the lease ran out"
+            : offers->closed               ? "the pool has stopped"
+                                           : "the offer was cancelled";
+    return offer->phase == KV_DELIVERED   ? KV_OK
+           : offer->fatal                 ? offer->fatal
+           : offer->expiry.at <= kv_now() ? KV_EXPIRED
+           : offers->closed               ? KV_PEER_LOST
+                                          : KV_CANCELLED;
 }
 
 void kv_offer_report(struct kv_offers *offers, struct kv_offer *offer)
@@ -128,15 +128,13 @@ void kv_offer_report(struct kv_offers *offers, struct kv_offer *offer)
     kv_watches_tell(&offers->watches, offer->terms.watcher, status, sentence);
 }
 
-size_t kv_offers_collect(struct kv_offers *offers, const char *id, const struct kv_nonce *watch,
-                         struct kv_message *nonces)
+size_t kv_offers_collect(struct kv_offers *offers, const struct kv_nonce *watch, struct kv_message *nonces)
 {
     size_t count = 0;
     pthread_mutex_lock(&offers->lock);
-    KV_EACH (node, &offers->by_expiry) {
+    KV_EACH (node, &offers->all) {
         const struct kv_offer *offer = kv_offer_at(node);
-        if ((!id || strcmp(id, offer->snapshot->id) == 0) &&
-            (!watch || kv_nonce_equal(*watch, offer->terms.watcher.id))) {
+        if (!watch || kv_nonce_equal(*watch, offer->terms.watcher.id)) {
             kv_put_nonce(nonces, offer->id);
             count++;
         }
@@ -161,13 +159,13 @@ json_t *kv_offers_list(struct kv_offers *offers, json_t *list)
 {
     static const char *const phases[] = {"pinning", "offered", "sending", "confirmed", "confirmed"};
     pthread_mutex_lock(&offers->lock);
-    KV_EACH (node, &offers->by_expiry) {
+    KV_EACH (node, &offers->all) {
         const struct kv_offer *offer = kv_offer_at(node);
         uint64_t pages = kv_shape_pages(&offer->snapshot->shape, &offers->pool->layout);
         json_t *entry =
             kv_transfer_entry(offer->snapshot->id, "out", phases[offer->phase], offer->started, pages);
         entry = kv_json_with(entry, "lease_seconds",
-                             in_seconds(kv_deadline_left((struct kv_deadline){offer->expires, -1, -1})));
+                             in_seconds(kv_deadline_left((struct kv_deadline){offer->expiry.at, -1, -1})));
         if (entry && offer->last_error) /* which is left out if it is not UTF-8 */
             json_object_set_new(entry, "last_error", json_string(offer->last_error));
         list = kv_json_pushed(list, entry);

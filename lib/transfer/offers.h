@@ -4,6 +4,7 @@
 #ifndef KV_TRANSFER_OFFERS_H
 #define KV_TRANSFER_OFFERS_H
 
+#include "base/heap.h"
 #include "pool/pool.h"
 #include "transfer/tally.h"
 #include "transfer/watch.h"
@@ -15,8 +16,10 @@ struct kv_offers {
     int timer_fd; /* readable when kv_offers_expire has work */
 
     pthread_mutex_t lock;
-    void *by_id; /* a tsearch tree */
-    struct kv_list by_expiry;
+    struct kv_list all; /* oldest first */
+    void *by_id;        /* these two are tsearch trees; the second has one offer of each sequence */
+    void *by_sequence;
+    struct kv_heap by_expiry;
     int64_t timer_at;
     bool closed;
     struct kv_list interrupted; /* readings that have yet to notice the end of their offer */
@@ -41,6 +44,9 @@ kv_status kv_offers_renew(struct kv_offers *offers, struct kv_nonce offer, int64
 
 /* Ends the offer, if it still exists. */
 void kv_offers_drop(struct kv_offers *offers, struct kv_nonce offer);
+
+/* Appends the nonce of each of its offers, and returns how many. */
+size_t kv_offers_collect_of_sequence(struct kv_offers *offers, const char *id, struct kv_message *nonces);
 
 /* A request that is reading an offer's pages. It keeps them, but must give up once the offer ends. */
 struct kv_reading {
@@ -103,9 +109,8 @@ bool kv_offers_note_delivery(struct kv_offers *offers, struct kv_nonce offer, ui
 kv_status kv_offers_note_failure(struct kv_offers *offers, struct kv_nonce offer, bool claimed,
                                  kv_status failure, bool *fatal);
 
-/* Appends the nonce of each offer of a sequence, or of a watch, or with neither of all; returns how many. */
-size_t kv_offers_collect(struct kv_offers *offers, const char *id, const struct kv_nonce *watch,
-                         struct kv_message *nonces);
+/* Appends the nonce of each offer of a watch, or without one of all; returns how many. */
+size_t kv_offers_collect(struct kv_offers *offers, const struct kv_nonce *watch, struct kv_message *nonces);
 
 /* Appends entries for `pool.transfers` to a JSON array, in the manner of kv_json_pushed. */
 json_t *kv_offers_list(struct kv_offers *offers, json_t *list);

@@ -7,12 +7,14 @@
 #include <stdlib.h>
 #include <string.h>
 
-static const struct kv_sequence *find_sealed(const struct kv_change *change, const char *id)
+static const struct kv_sequence *find_sealed(kv_pool *pool, const struct kv_change *change, const char *id)
 {
-    for (size_t i = 0; i < change->sealed_count; i++)
-        if (strcmp(change->sealed[i]->id, id) == 0)
-            return change->sealed[i];
-    return NULL;
+    pthread_mutex_lock(&pool->lock);
+    const struct kv_sequence *listed = kv_sequence_listed_as(pool, id);
+    bool is_ours =
+        listed && listed->sealed_as < change->sealed_count && change->sealed[listed->sealed_as] == listed;
+    pthread_mutex_unlock(&pool->lock);
+    return is_ours ? listed : NULL;
 }
 
 /* Engines may use one id in several attention DP groups, and so may a pool that was saved. */
@@ -22,7 +24,7 @@ kv_status kv_change_reserve(kv_pool *pool, struct kv_change *change, const char 
 {
     kv_status status = (reuses ? kv_sequence_reserve_reusing : kv_sequence_reserve)(pool, id, shape, origin,
                                                                                     deadline, &change->added);
-    if (status != KV_BUSY || !find_sealed(change, id))
+    if (status != KV_BUSY || !find_sealed(pool, change, id))
         return status;
     if (shape->dp_rank == pool->share.dp_rank)
         return kv_fail(KV_EXISTS, "two sequences named '%s' would be in one attention DP group", id);
@@ -34,7 +36,7 @@ kv_status kv_change_reserve(kv_pool *pool, struct kv_change *change, const char 
 kv_status kv_change_share_prefix(kv_pool *pool, struct kv_change *change, const char *kin,
                                  struct kv_deadline deadline)
 {
-    const struct kv_sequence *sealed = *kin ? find_sealed(change, kin) : NULL;
+    const struct kv_sequence *sealed = *kin ? find_sealed(pool, change, kin) : NULL;
     return sealed ? kv_sequence_share_prefix(pool, change->added, sealed, deadline) : KV_OK;
 }
 
@@ -45,7 +47,7 @@ static void let_go(kv_pool *pool, struct kv_sequence *sequence, bool publishes)
 }
 
 /* The list doubles whenever its length is a power of two. */
-static kv_status append(struct kv_change *change, struct kv_sequence *sequence)
+static kv_status append(kv_pool *pool, struct kv_change *change, struct kv_sequence *sequence)
 {
     size_t count = change->sealed_count;
     if ((count & (count - 1)) == 0) {
@@ -55,8 +57,10 @@ static kv_status append(struct kv_change *change, struct kv_sequence *sequence)
             return kv_fail_memory();
         change->sealed = longer;
     }
+    pthread_mutex_lock(&pool->lock);
+    sequence->sealed_as = change->sealed_count;
     change->sealed[change->sealed_count++] = sequence;
-    return KV_OK;
+    return kv_pool_unlock(pool, KV_OK);
 }
 
 /* The ranks of other DP groups have reserved a sequence only to see that its id is free. */
@@ -66,7 +70,7 @@ kv_status kv_change_seal(kv_pool *pool, struct kv_change *change, bool pauses, s
     if (is_own && pauses && pool->tier)
         KV_TRY(kv_sequence_move_across(pool, change->added, deadline));
     if (is_own)
-        KV_TRY(append(change, change->added));
+        KV_TRY(append(pool, change, change->added));
     else
         let_go(pool, change->added, false);
     change->added = NULL;

@@ -291,7 +291,7 @@ kv_status kv_handle_watch(struct kv_session *session)
     kv_watch_end(&offers->watches, &watch);
 
     struct kv_message nonces = {0};
-    for (size_t count = kv_offers_collect(offers, NULL, &watch.id, &nonces); count > 0; count--)
+    for (size_t count = kv_offers_collect(offers, &watch.id, &nonces); count > 0; count--)
         end_offer(session->node, kv_get_nonce(&nonces));
     kv_message_free(&nonces);
     return status;
