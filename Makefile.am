@@ -10,31 +10,21 @@ EXTRA_DIST = .ci .clang-format .clang-tidy LICENSE README.md setup
 CLEANFILES =
 noinst_LTLIBRARIES =
 
-dist_pkgdata_DATA = share/descriptor.schema.json
+EXTRA_DIST += tests/conftest.py tests/engines tests/pytest.ini tests/python tests/vllm
 
-systemddir = $(prefix)/lib/systemd/system
-nodist_systemd_DATA = share/kv-serve@.service
-CLEANFILES += $(nodist_systemd_DATA)
-EXTRA_DIST += share/kv-serve@.service.in
-
-share/kv-serve@.service: share/kv-serve@.service.in Makefile
-	$(AM_V_GEN)$(MKDIR_P) share && sed 's|[@]bindir[@]|$(bindir)|' $(srcdir)/share/kv-serve@.service.in >$@
-
-examplesdir = $(pkgdatadir)/examples
-dist_examples_DATA = share/examples/engine.c share/examples/move.c
-dist_examples_SCRIPTS = share/examples/demo.sh share/examples/demo_llm.py share/examples/vllm_proxy.py
-
-EXTRA_DIST += share/python tests/conftest.py tests/engines tests/pytest.ini tests/python tests/vllm
-
-benchdir = $(pkgdatadir)/bench
-dist_bench_SCRIPTS = share/bench/attention_vs_pytorch.py share/bench/holding.py share/bench/python_overhead.py
+# Whole folders are distributed, and Python leaves things in them.
+dist-hook:
+	find "$(distdir)" \( -name __pycache__ -o -name '*.egg-info' -o -name '*.so' -o -name '*.so.0' \
+		-o -path '*/share/python/build' \) -prune -exec sh -c 'chmod -R u+w "$$@" && rm -r "$$@"' sh {} +
 
 include lib/Makefile.inc
 include bin/Makefile.inc
 include man/Makefile.inc
+include share/Makefile.inc
 include tests/Makefile.inc
 include tests/fake-gpu/Makefile.inc
 include tests/faults/Makefile.inc
+include tests/fuzz/Makefile.inc
 include tests/steps/Makefile.inc
 include tests/sequences/Makefile.inc
 include tests/attention/Makefile.inc

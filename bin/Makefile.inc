@@ -1,4 +1,4 @@
-# The tools link only to the public functions. .ci/layers lists the private headers that they borrow.
+# The tools link only to the public functions. tests/tools/structure.bats lists the private headers that they borrow.
 TOOL_CPPFLAGS = $(AM_CPPFLAGS) -I$(srcdir)/bin -I$(srcdir)/lib
 TOOL_LIBS = libkv-tools.la libkv.la $(JANSSON_LIBS)
 # So that they find libkv under any prefix, without LD_LIBRARY_PATH or ldconfig.

@@ -1,7 +1,7 @@
 # Tests that need no device; those that run on both kinds; and those for GPUs alone.
-host_programs = tests/c/adapters tests/c/descriptors tests/c/kernels tests/c/tasks
-host_scripts = bench capacity hosts inspect manual models operations partition sequences-files soak steps trtllm \
-	usage wire
+host_programs = tests/c/adapters tests/c/descriptors tests/c/heap tests/c/kernels tests/c/tasks
+host_scripts = bench capacity completion examples hosts inspect limits manual models operations partition \
+	sequences-files soak steps structure trtllm usage wire
 device_programs = tests/c/layers tests/c/leases tests/c/moves tests/c/planner tests/c/pool tests/c/sharing \
 	tests/c/staging tests/c/transceiver tests/c/transfers
 device_scripts = faults files lora sequences serve transfer
@@ -49,6 +49,9 @@ tests_c_adapters_LDADD = $(TEST_LIBS)
 
 tests_c_descriptors_CPPFLAGS = $(TEST_CPPFLAGS)
 tests_c_descriptors_LDADD = $(TEST_LIBS)
+
+tests_c_heap_CPPFLAGS = $(TEST_CPPFLAGS)
+tests_c_heap_LDADD = $(TEST_LIBS)
 
 tests_c_kernels_CPPFLAGS = $(TEST_CPPFLAGS)
 tests_c_kernels_LDADD = $(TEST_LIBS)
@@ -152,4 +155,4 @@ bundle: $(call built,$(gpu_programs) $(device_programs)) stage
 clean-local:
 	rm -rf staged $(PACKAGE)-*-gpu.tar.xz
 
-EXTRA_DIST += tests/bundle tests/run tests/tools
+EXTRA_DIST += tests/bundle tests/package tests/run tests/tools

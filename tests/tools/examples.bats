@@ -1,0 +1,79 @@
+# The operators' scripts in share/examples.
+load helpers
+load adapters
+
+PATH=$PATH:$BATS_TEST_DIRNAME/../../share/examples
+LORA=(--lora-size 1MiB)
+IDS=(plain '-a "strange" id')
+
+setup_file() {
+    cd "$BATS_FILE_TMPDIR" || return
+    base_model
+    for name in hot warm cold; do
+        adapter "adapters/$name" 4 0 1
+    done
+}
+
+busy_pool() {
+    serve a "${MODEL[@]}" --tp 2 --tokens 256 "${LORA[@]}" "$@"
+    kv-ctl a fill --tokens 100 --seed 1 -- "${IDS[0]}"
+    kv-ctl a fork --at 70 -- "${IDS[@]}"
+    lora-load a "$BATS_FILE_TMPDIR/adapters/hot" --pin
+    lora-load a "$BATS_FILE_TMPDIR/adapters/cold"
+    before=$(contents a)
+}
+
+contents() {
+    kv-inspect -- "$1" "${IDS[@]}" | jq -c .seq.digest
+    kv-inspect "$1" | jq -c '[.lora.tasks[]? | [.id, .pinned]] | sort'
+}
+
+@test "drain.sh moves all to a pool that is known by its address" {
+    busy_pool "${LISTEN[@]}"
+    serve b "${MODEL[@]}" --pp 2 --tokens 256 "${LORA[@]}" "${LISTEN[@]}" --transports tcp,tls
+    drain.sh a "$(address_of b)" | holds '.transfer | .transport == "tcp" and .verified and .source_removed'
+    [[ $(contents b) == "$before" ]]
+    pages_used_is a 0
+}
+
+@test "drain.sh loses nothing if the target is full, and goes on when it is run again" {
+    busy_pool
+    serve b "${MODEL[@]}" --tokens 256 "${LORA[@]}"
+    kv-ctl b fill other --tokens 128
+    DRAIN_PATIENCE=0 refused 75 "is full" drain.sh a b
+    kv-inspect a | holds '.pool | (.sequences | length) == 1 and .transfers == []'
+    kv-ctl b rm other
+    drain.sh a b
+    [[ $(contents b) == "$before" ]]
+}
+
+@test "reshard.sh changes the split, and keeps the name, the values, the sharing and the adapters" {
+    busy_pool
+    reshard.sh a --tp 1 --pp 2 --block 16 "${MODEL[@]}" "${LORA[@]}" |
+        holds '.cache.parallel.pp == 2 and .pool.tokens == 256 and any(.pool.sequences[]; .shared_blocks > 0)'
+    [[ $(contents a) == "$before" ]]
+    reshard.sh a --tp 4 --pp 1 --tokens 512 "${MODEL[@]}" "${LORA[@]}" | holds '.pool.pids | length == 4'
+    [[ $(contents a) == "$before" ]]
+}
+
+@test "reshard.sh goes back if the new pool will not start, or is too small" {
+    serve a "${SMALL[@]}" --tp 2 --tokens 256
+    kv-ctl a fill s --tokens 100
+    before=$(digest a s)
+    for flags in '--tp 3' '--tokens 32'; do
+        # shellcheck disable=SC2086 # two words
+        TMPDIR=$PWD refused 1 "going back to the old layout" reshard.sh a $flags
+        [[ $(digest a s) == "$before" ]]
+        kv-inspect a | holds '.cache.parallel.tp == 2'
+    done
+}
+
+@test "warm-adapters.sh loads the most wanted that fit, and pins the first" {
+    size=$(lora-load --check "$BATS_FILE_TMPDIR/adapters/hot" "${MODEL[@]}" | jq .adapter.lora_size)
+    serve a "${MODEL[@]}" --tokens 32 --lora-size $((2 * size))
+    printf '%s\r\n' cold warm hot '' hot warm hot >names
+    [[ $(warm-adapters.sh a "$BATS_FILE_TMPDIR/adapters" 1 <names | xargs) == "hot warm" ]]
+    lora-load a --list | holds '[.lora.tasks[] | [.id, .pinned]] | sort == [["hot", true], ["warm", false]]'
+    refused 1 "has no adapter ../model" warm-adapters.sh a "$BATS_FILE_TMPDIR/adapters" <<<$'../model\nhot'
+    lora-load a --list | holds 'any(.lora.tasks[]; .id == "hot" and .pinned)'
+}
