@@ -144,7 +144,8 @@ check-local: run-tests
 run-tests: build-tests
 	$(AM_V_at)KV_TEST_PREFIX=$(abs_builddir)/staged$(prefix) KV_TEST_UCX=$(have_ucx) KV_TEST_NCCL=$(have_nccl) \
 		KV_TEST_FAULTS=$(abs_builddir)/tests/faults KV_TEST_PTXAS=$(wildcard $(abs_builddir)/kernels/cuda) \
-		PATH=$(abs_builddir)/staged$(bindir):$$PATH LD_LIBRARY_PATH=$(abs_builddir)/staged$(libdir) \
+		PATH=$(abs_builddir)/staged$(bindir):$$PATH \
+		LD_LIBRARY_PATH=$(abs_builddir)/staged$(libdir)$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH} \
 		$(srcdir)/tests/run $(suites)
 
 bundle: $(call built,$(gpu_programs) $(device_programs)) stage
