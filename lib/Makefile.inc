@@ -36,6 +36,7 @@ libkv_internal_la_CFLAGS = $(AM_CFLAGS) -fno-semantic-interposition
 libkv_internal_la_LIBADD = $(JANSSON_LIBS) $(OPENSSL_LIBS) -ldl -lm
 nodist_libkv_internal_la_SOURCES = lib/layout/embedded.c
 libkv_internal_la_SOURCES = \
+	kernels/cpu/checksums.h \
 	kernels/cpu/kernels.h \
 	kernels/cpu/portable.c \
 	kernels/cpu/select.c \
@@ -125,6 +126,7 @@ libkv_internal_la_SOURCES = \
 	lib/layout/shape.h \
 	lib/layout/share.c \
 	lib/layout/share.h \
+	lib/layout/sizes.c \
 	lib/plan/box.h \
 	lib/plan/overlap.c \
 	lib/plan/overlap.h \
@@ -207,6 +209,8 @@ libkv_internal_la_SOURCES = \
 	lib/service/connection.c \
 	lib/service/drawing.c \
 	lib/service/drawing.h \
+	lib/service/gathering.c \
+	lib/service/gathering.h \
 	lib/service/join.c \
 	lib/service/keeper.c \
 	lib/service/pools.c \
@@ -233,6 +237,7 @@ libkv_internal_la_SOURCES = \
 	lib/step/reserve.c \
 	lib/step/rows.c \
 	lib/step/scratch.c \
+	lib/step/settle.c \
 	lib/step/sights.c \
 	lib/step/step.h \
 	lib/step/tables.c \

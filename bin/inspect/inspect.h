@@ -30,6 +30,9 @@ json_t *trtllm_refusals(const json_t *context, const json_t *generation);
 /* The ranks over which a `cache` part splits its heads. */
 uint32_t head_split(const json_t *cache);
 
+/* prometheus.c. Takes each pool's descriptor, or null, under its name. */
+void write_metrics(json_t *pools);
+
 int print_metrics(struct operands sources);
 int watch_pool(const char *name, double interval);
 

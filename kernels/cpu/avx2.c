@@ -1,31 +1,12 @@
 #include "cpu/avx2.h"
 
-#include <immintrin.h>
+#include "cpu/checksums.h"
 
-/* Compiled here, xxHash picks its AVX2 code. */
-#define XXH_INLINE_ALL
-#include <xxhash.h>
+#include <immintrin.h>
 
 static void fence(void)
 {
     _mm_sfence();
-}
-
-static uint64_t checksum(const void *bytes, size_t count, uint64_t seed)
-{
-    return XXH3_64bits_withSeed(bytes, count, seed);
-}
-
-static void long_checksum(const void *bytes, size_t count, unsigned char sum[16])
-{
-    XXH128_canonical_t canonical;
-    XXH128_canonicalFromHash(&canonical, XXH3_128bits(bytes, count));
-    memcpy(sum, canonical.digest, sizeof canonical.digest);
-}
-
-static void add_to_checksum(void *state, const void *bytes, size_t count)
-{
-    XXH3_128bits_update(state, bytes, count);
 }
 
 const struct kv_cpu_kernels kv_cpu_avx2 = {

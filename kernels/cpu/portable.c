@@ -1,9 +1,7 @@
 /* Plain C, for any processor, and the reference that the vector kernels are tested against. */
+#include "cpu/checksums.h"
 #include "cpu/kernels.h"
 #include "formats.h"
-
-#define XXH_INLINE_ALL
-#include <xxhash.h>
 
 static void copy(const struct kv_run *runs, size_t count, bool streaming)
 {
@@ -110,23 +108,6 @@ static float peak(const float *values, size_t count)
         if (isfinite(values[i]) && fabsf(values[i]) > most)
             most = fabsf(values[i]);
     return most;
-}
-
-static uint64_t checksum(const void *bytes, size_t count, uint64_t seed)
-{
-    return XXH3_64bits_withSeed(bytes, count, seed);
-}
-
-static void long_checksum(const void *bytes, size_t count, unsigned char sum[16])
-{
-    XXH128_canonical_t canonical;
-    XXH128_canonicalFromHash(&canonical, XXH3_128bits(bytes, count));
-    memcpy(sum, canonical.digest, sizeof canonical.digest);
-}
-
-static void add_to_checksum(void *state, const void *bytes, size_t count)
-{
-    XXH3_128bits_update(state, bytes, count);
 }
 
 /* Magnitudes order like their bits, with infinity and NaN above the rest. */

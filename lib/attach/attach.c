@@ -13,8 +13,6 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#define DEFAULT_TIMEOUT (60 * KV_SECOND)
-
 static void close_attachment(struct kv_attachment *attachment)
 {
     if (attachment->news)
@@ -133,7 +131,7 @@ static kv_status move_in(kv_pool *pool, struct kv_attachment *attachment)
 static kv_status learn_pool(struct kv_attachment *attachment, const kv_attach_options *options,
                             kv_pool **pool)
 {
-    KV_TRY(kv_duration("timeout", options->timeout, DEFAULT_TIMEOUT, &attachment->timeout));
+    KV_TRY(kv_duration("timeout", options->timeout, KV_DEFAULT_TIMEOUT, &attachment->timeout));
     KV_TRY(connect_to_rank(attachment, options->rank));
     KV_TRY(begin_tenancy(attachment));
     KV_TRY(open_pool(&attachment->message, options, pool));

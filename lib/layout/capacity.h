@@ -42,6 +42,9 @@ kv_status kv_capacity_host_room(const kv_layout *layout, const kv_capacity *capa
 kv_status kv_capacity_staging(const kv_layout *layout, const kv_capacity *capacity, uint32_t rank,
                               uint32_t *units);
 
+uint64_t kv_rank_token_bytes(const kv_layout *layout, uint32_t rank);
+uint64_t kv_room_rank_bytes(const kv_layout *layout, uint32_t rank, const struct kv_room *room);
+
 /* Over all ranks. A sequence's states count as one page on each. */
 uint64_t kv_room_bytes(const kv_layout *layout, const struct kv_room *room);
 uint64_t kv_room_pages(const kv_layout *layout, const struct kv_room *room);

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-bool kv_layer_equal(const struct kv_layer *a, const struct kv_layer *b)
+static bool are_alike(const struct kv_layer *a, const struct kv_layer *b)
 {
     return memcmp(a, b, sizeof *a) == 0;
 }
@@ -212,7 +212,7 @@ static kv_status join_group(kv_layout *layout, uint32_t index)
 {
     uint32_t group = 0;
     while (group < layout->group_count &&
-           !kv_layer_equal(&layout->layers[index], &layout->layers[layout->group_example[group]]))
+           !are_alike(&layout->layers[index], &layout->layers[layout->group_example[group]]))
         group++;
     if (group == KV_MAX_GROUPS)
         return kv_fail(KV_INVALID, "the model has more than %d different kinds of layers", KV_MAX_GROUPS);

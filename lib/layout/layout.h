@@ -123,7 +123,6 @@ static inline bool kv_layer_scales_follow_dtype(const struct kv_layer *layer, kv
     return layer->kind != KV_LAYER_STATE && !(role == KV_INDEXER && layer->indexer_quant_block);
 }
 
-bool kv_layer_equal(const struct kv_layer *a, const struct kv_layer *b);
 struct kv_row kv_layer_row(const struct kv_layer *layer, kv_dtype dtype, kv_role role);
 
 #define KV_ALL_ROLES ((1U << KV_ROLES) - 1)

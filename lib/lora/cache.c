@@ -9,7 +9,6 @@
 
 #define DEFAULT_HOST_BYTES (1024 * KV_MIB)
 #define DEFAULT_GPU_SHARE 0.02
-#define DEFAULT_TIMEOUT (60 * KV_SECOND)
 #define MOST_THREADS 256
 
 static kv_status check_model(const kv_layout *ours, const kv_layout *models)
@@ -35,7 +34,7 @@ static kv_status check_options(kv_lora_cache *cache, const kv_lora_options *opti
     KV_TRY(kv_tier_size_check(options->device, KV_DEVICE_TIER));
     if (kv_max(options->load_threads, options->upload_threads) > MOST_THREADS)
         return kv_fail(KV_INVALID, "load_threads and upload_threads must be at most %d", MOST_THREADS);
-    return kv_duration("timeout", options->timeout, DEFAULT_TIMEOUT, &cache->timeout);
+    return kv_duration("timeout", options->timeout, KV_DEFAULT_TIMEOUT, &cache->timeout);
 }
 
 static kv_tier_size host_size(const kv_lora_options *options)

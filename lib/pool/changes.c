@@ -81,8 +81,8 @@ static kv_status check_has_state(const struct kv_sequence *sequence, uint64_t to
                          tokens, kept);
 }
 
-kv_status kv_sequence_rewound_locked(const kv_pool *pool, const struct kv_sequence *sequence, uint64_t tokens,
-                                     struct kv_extent *extent)
+static kv_status rewound_locked(const kv_pool *pool, const struct kv_sequence *sequence, uint64_t tokens,
+                                struct kv_extent *extent)
 {
     *extent = sequence->shape.extent;
     KV_TRY_IN(kv_extent_rewind(extent, &pool->layout, tokens), "'%s'", sequence->id);
@@ -97,7 +97,7 @@ kv_status kv_sequence_popped_locked(const kv_pool *pool, const struct kv_sequenc
     if (count > tokens)
         return kv_fail(KV_INVALID, "'%s' has only %" PRIu64 " tokens, so it cannot lose %" PRIu64,
                        sequence->id, tokens, count);
-    return kv_sequence_rewound_locked(pool, sequence, tokens - count, extent);
+    return rewound_locked(pool, sequence, tokens - count, extent);
 }
 
 kv_status kv_sequence_windowed_locked(const kv_pool *pool, const struct kv_sequence *sequence, uint64_t size,
@@ -190,8 +190,8 @@ static kv_status fork_locked(kv_pool *pool, struct kv_sequence *parent, const ch
     KV_TRY(kv_sequence_check_resident_locked(parent));
     if (parent->is_open)
         KV_TRY(close_if_written(pool, parent));
-    KV_TRY(kv_sequence_rewound_locked(
-        pool, parent, tokens == KV_ALL_TOKENS ? parent->shape.extent.tokens : tokens, &extent));
+    KV_TRY(rewound_locked(pool, parent, tokens == KV_ALL_TOKENS ? parent->shape.extent.tokens : tokens,
+                          &extent));
     KV_TRY(kv_sequence_derive_locked(pool, parent, id, &extent, child));
     kv_status status = kv_sequence_list_locked(pool, *child);
     if (status) {

@@ -184,8 +184,6 @@ kv_status kv_sequence_check_free_locked(kv_pool *pool, struct kv_sequence *seque
 kv_status kv_sequence_check_resident_locked(const struct kv_sequence *sequence);
 
 /* Each gives what the sequence's extent would be, and changes nothing. */
-kv_status kv_sequence_rewound_locked(const kv_pool *pool, const struct kv_sequence *sequence, uint64_t tokens,
-                                     struct kv_extent *extent);
 kv_status kv_sequence_popped_locked(const kv_pool *pool, const struct kv_sequence *sequence, uint64_t count,
                                     struct kv_extent *extent);
 kv_status kv_sequence_windowed_locked(const kv_pool *pool, const struct kv_sequence *sequence, uint64_t size,

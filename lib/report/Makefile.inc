@@ -22,6 +22,7 @@ bin_kv_inspect_SOURCES += \
 	bin/inspect/diff.c \
 	bin/inspect/pair.c \
 	bin/inspect/prometheus.c \
+	bin/inspect/scrape.c \
 	bin/inspect/sources.c \
 	bin/inspect/trtllm.c \
 	bin/inspect/trtllm_refusals.c \

@@ -7,8 +7,6 @@
 
 #include <kv/client.h>
 
-#define KV_DEFAULT_TIMEOUT (60 * KV_SECOND)
-
 #define KV_DEFAULT_LEASE (60 * KV_SECOND)
 
 struct kv_client {

@@ -3,27 +3,14 @@
 #include "base/json_fields.h"
 #include "group/place.h"
 #include "layout/capacity.h"
-#include "layout/descriptor.h"
 #include "layout/layout_json.h"
 #include "service/collectives.h"
-#include "service/server.h"
+#include "service/gathering.h"
 #include "transfer/tasks.h"
 
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
-
-struct gathering {
-    struct kv_server *server;
-    json_t *cache;
-    struct kv_endpoint *endpoints;
-    uint32_t *pids;
-    char (*gpus)[KV_GPU_ID_BYTES];
-    json_t *addresses;     /* NULL where they are the endpoints */
-    json_t *loras;         /* each rank's; NULL without an adapter cache */
-    const uint32_t *hosts; /* NULL if there is only one */
-    struct kv_message message;
-};
 
 kv_status kv_check_protocol(struct kv_message *greeting)
 {
@@ -40,7 +27,7 @@ static size_t compared_room_bytes(const kv_pool *pool)
     return pool->adopted ? 0 : sizeof pool->room;
 }
 
-static kv_status check_same_pool(struct gathering *gathering, uint32_t rank)
+static kv_status check_same_pool(struct kv_gathering *gathering, uint32_t rank)
 {
     json_t *cache;
     size_t bytes;
@@ -53,7 +40,7 @@ static kv_status check_same_pool(struct gathering *gathering, uint32_t rank)
     return same ? KV_OK : kv_fail(KV_MISMATCH, "rank %u has another layout or size than rank 0", rank);
 }
 
-static kv_status take_address(struct gathering *gathering, uint32_t rank)
+static kv_status take_address(struct kv_gathering *gathering, uint32_t rank)
 {
     json_t *part;
     KV_TRY(kv_get_json(&gathering->message, &part));
@@ -83,7 +70,7 @@ static kv_status get_lora(struct kv_message *message, json_t **lora)
     return KV_OK;
 }
 
-static kv_status take_lora(struct gathering *gathering, uint32_t rank)
+static kv_status take_lora(struct kv_gathering *gathering, uint32_t rank)
 {
     const json_t *ours = gathering->server->lora;
     json_t *lora = NULL;
@@ -98,7 +85,7 @@ static kv_status take_lora(struct gathering *gathering, uint32_t rank)
     return status;
 }
 
-static kv_status admit(struct gathering *gathering, struct kv_channel *channel)
+static kv_status admit(struct kv_gathering *gathering, struct kv_channel *channel)
 {
     struct kv_server *server = gathering->server;
     struct kv_message *message = &gathering->message;
@@ -123,7 +110,7 @@ static kv_status admit(struct gathering *gathering, struct kv_channel *channel)
 }
 
 /* A client that comes too early is told to try again, and does not disturb the gathering. */
-static kv_status hear_caller(struct gathering *gathering, int fd, bool tcp, struct kv_deadline deadline)
+static kv_status hear_caller(struct kv_gathering *gathering, int fd, bool tcp, struct kv_deadline deadline)
 {
     struct kv_channel channel;
     enum kv_op op = KV_OP_END;
@@ -145,7 +132,7 @@ static kv_status hear_caller(struct gathering *gathering, int fd, bool tcp, stru
     return op == KV_OP_JOIN ? kv_failure_raise(&failure) : KV_OK;
 }
 
-static kv_status gather(struct gathering *gathering, struct kv_deadline deadline)
+static kv_status gather(struct kv_gathering *gathering, struct kv_deadline deadline)
 {
     const struct kv_server *server = gathering->server;
     for (uint32_t rank = 1; rank < server->node.rank_count; rank++)
@@ -162,74 +149,7 @@ static kv_status gather(struct gathering *gathering, struct kv_deadline deadline
     return KV_OK;
 }
 
-static json_t *with_device(json_t *about, const struct gathering *gathering)
-{
-    const struct kv_node *node = &gathering->server->node;
-    const struct kv_device *device = &node->pool->device;
-    about = kv_json_with_label(about, "device", device->ops->name);
-    if (!device->gpu)
-        return kv_json_with_label(about, "device_fallback", device->fallback);
-    json_t *gpus = json_array();
-    for (uint32_t rank = 0; rank < node->rank_count; rank++)
-        gpus = kv_json_pushed(gpus, json_string(gathering->gpus[rank]));
-    return kv_json_with(about, "gpus", gpus);
-}
-
-static json_t *with_processes(json_t *about, const struct gathering *gathering)
-{
-    json_t *pids = json_array();
-    json_t *hosts = gathering->hosts ? json_array() : NULL;
-    for (uint32_t rank = 0; rank < gathering->server->node.rank_count; rank++) {
-        if (!gathering->hosts || gathering->hosts[rank] == 0)
-            pids = kv_json_pushed(pids, json_integer(gathering->pids[rank]));
-        if (gathering->hosts)
-            hosts = kv_json_pushed(hosts, json_integer(gathering->hosts[rank]));
-    }
-    about = kv_json_with(about, "pids", pids);
-    return gathering->hosts ? kv_json_with(about, "hosts", hosts) : about;
-}
-
-static json_t *with_addresses(json_t *root, const struct gathering *gathering)
-{
-    const struct kv_server *server = gathering->server;
-    json_t *sockets = kv_comm_of_sockets(gathering->endpoints, server->node.rank_count);
-    if (!server->address)
-        return kv_json_with(root, "comm", sockets);
-    root = kv_json_with(
-        root, "comm", kv_comm_to_json(server->agent ? "agent" : "mpi", 0, json_incref(gathering->addresses)));
-    return kv_json_with(root, "sockets", sockets);
-}
-
-static json_t *describe_pool(const struct gathering *gathering, struct kv_nonce instance)
-{
-    const struct kv_server *server = gathering->server;
-    const kv_pool *pool = server->node.pool;
-    unsigned sends_by =
-        server->node.transports & (server->tcp_fd >= 0 ? KV_ALL_TRANSPORTS : KV_LOCAL_TRANSPORTS);
-    if (gathering->hosts)
-        sends_by &= ~KV_LOCAL_TRANSPORTS;
-
-    json_t *about = kv_json_with_label(json_object(), "name", server->name);
-    about = kv_json_with_label(about, "instance", kv_nonce_text(instance).text);
-    about = kv_json_with_label(about, "machine", kv_machine_id());
-    about = kv_json_with_count(about, "protocol", KV_PROTOCOL_VERSION);
-    about = with_processes(with_device(about, gathering), gathering);
-    if (pool->adopted)
-        about = kv_json_with(about, "adopted", json_true());
-    about = kv_json_with(about, "transports", kv_transports_to_json(sends_by));
-    about = kv_json_with_count(about, "tokens", pool->room.tokens);
-    about = kv_json_with_count(about, "bytes", kv_room_bytes(&pool->layout, &pool->room));
-    about = kv_json_with_nonzero(about, "encoder_tokens", pool->room.encoder_tokens);
-    about = kv_json_with_nonzero(about, "states", pool->room.states);
-    about = kv_json_with_nonzero(about, "history", pool->room.history);
-    about = kv_json_with_count(about, "pages_total", kv_room_pages(&pool->layout, &pool->room));
-    about = kv_json_with_count(about, "pages_used", 0);
-
-    json_t *root = kv_json_with(kv_descriptor_root(), "cache", json_incref(gathering->cache));
-    return kv_json_with(with_addresses(root, gathering), "pool", about);
-}
-
-static kv_status form_pool(struct gathering *gathering, struct kv_deadline deadline)
+static kv_status form_pool(struct kv_gathering *gathering, struct kv_deadline deadline)
 {
     struct kv_server *server = gathering->server;
     struct kv_nonce instance;
@@ -252,11 +172,11 @@ static kv_status form_pool(struct gathering *gathering, struct kv_deadline deadl
             return kv_fail_memory();
     }
     KV_TRY(kv_nonce_create(&instance));
-    return kv_roster_create(describe_pool(gathering, instance), &server->node.roster);
+    return kv_roster_create(kv_gathering_describe(gathering, instance), &server->node.roster);
 }
 
 /* Tells every rank that has joined how it went. */
-static kv_status announce(struct gathering *gathering, kv_status status)
+static kv_status announce(struct kv_gathering *gathering, kv_status status)
 {
     const struct kv_server *server = gathering->server;
     struct kv_failure failure = {0};
@@ -280,7 +200,7 @@ static kv_status announce(struct gathering *gathering, kv_status status)
 
 static kv_status lead(struct kv_server *server, const uint32_t *hosts, struct kv_deadline deadline)
 {
-    struct gathering gathering = {
+    struct kv_gathering gathering = {
         .server = server,
         .cache = kv_layout_to_json(&server->node.pool->layout),
         .endpoints = calloc(server->node.rank_count, sizeof *gathering.endpoints),

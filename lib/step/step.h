@@ -78,8 +78,8 @@ static inline int64_t *kv_step_longs(const kv_step *step, enum kv_buffer_id id)
 /* plan.c: all that can be told without the sequences. Changes nothing. */
 kv_status kv_plan_check(kv_step *step, const kv_step_plan *plan);
 
-/* reserve.c. The caller holds the pool's lock. The first gives all entries their pages, or none; the second
- * takes them back. */
+/* reserve.c and settle.c. The caller holds the pool's lock. The first gives all entries their pages, or none;
+ * the second takes them back. */
 kv_status kv_step_reserve_locked(kv_step *step, const kv_step_plan *plan);
 void kv_step_undo_locked(kv_step *step, uint64_t moment);
 void kv_step_keep_locked(kv_step *step, uint64_t moment);

@@ -33,6 +33,7 @@ libkv_internal_la_SOURCES += \
 	lib/store/pack.c \
 	lib/store/pack.h \
 	lib/store/safetensors.c \
+	lib/store/safetensors_write.c \
 	lib/store/safetensors.h \
 	lib/store/unpack.c \
 	lib/store/unpack.h

@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """Puts one address in front of vLLM's prefill and decode instances. See kv-vllm(7).
 
 It needs only aiohttp, which comes with vLLM.

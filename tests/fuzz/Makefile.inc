@@ -8,6 +8,7 @@ tests_fuzz_fuzz_LDFLAGS = -fsanitize=fuzzer -Wl,--wrap=exit,--wrap=json_object_g
 tests_fuzz_fuzz_SOURCES = \
 	bin/bench/replay_trace.c \
 	bin/inspect/prometheus.c \
+	bin/inspect/scrape.c \
 	bin/inspect/sources.c \
 	lib/group/envelope.c \
 	tests/fuzz/adapters.c \

@@ -83,3 +83,18 @@ void engine_resume(struct engine *engine)
 {
     sem_post(&engine->gate);
 }
+
+void engine_begin_capture(const struct engine *engine)
+{
+    assert_cuda(driver.cuStreamBeginCapture(engine->stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
+}
+
+CUgraphExec engine_end_capture(const struct engine *engine)
+{
+    CUgraph graph;
+    CUgraphExec executable;
+    assert_cuda(driver.cuStreamEndCapture(engine->stream, &graph));
+    assert_cuda(driver.cuGraphInstantiateWithFlags(&executable, graph, 0));
+    assert_cuda(driver.cuGraphDestroy(graph));
+    return executable;
+}

@@ -49,4 +49,7 @@ void engine_stop(struct engine *engine);
 void engine_stall(struct engine *engine);
 void engine_resume(struct engine *engine);
 
+void engine_begin_capture(const struct engine *engine);
+CUgraphExec engine_end_capture(const struct engine *engine);
+
 #endif

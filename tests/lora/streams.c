@@ -175,26 +175,11 @@ static void a_batch_can_go_while_its_plan_is_on_the_way(void **state)
     catch_up();
 }
 
-static void begin_capture(void)
-{
-    assert_cuda(driver.cuStreamBeginCapture(engine.stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
-}
-
-static CUgraphExec end_capture(void)
-{
-    CUgraph graph;
-    CUgraphExec executable;
-    assert_cuda(driver.cuStreamEndCapture(engine.stream, &graph));
-    assert_cuda(driver.cuGraphInstantiateWithFlags(&executable, graph, 0));
-    assert_cuda(driver.cuGraphDestroy(graph));
-    return executable;
-}
-
 static CUgraphExec capture_product(void)
 {
-    begin_capture();
+    engine_begin_capture(&engine);
     kv_status status = product_apply(&product, rig.batch, rig.stream);
-    CUgraphExec graph = end_capture();
+    CUgraphExec graph = engine_end_capture(&engine);
     assert_ok(status);
     return graph;
 }
@@ -257,9 +242,9 @@ static void a_graphs_pages_stay_too_and_it_is_given_no_magnitudes(void **state)
 
 #define assert_refuses_capture(call) \
     do { \
-        begin_capture(); \
+        engine_begin_capture(&engine); \
         kv_status status = (call); \
-        assert_cuda(driver.cuGraphExecDestroy(end_capture())); \
+        assert_cuda(driver.cuGraphExecDestroy(engine_end_capture(&engine))); \
         assert_fails(status, KV_INVALID, "captured"); \
     } while (0)
 

@@ -5,21 +5,6 @@
 #define STATE_VALUES 8
 #define UNTOUCHED (-1)
 
-static void begin_capture(void)
-{
-    assert_cuda(driver.cuStreamBeginCapture(engine.stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
-}
-
-static CUgraphExec end_capture(void)
-{
-    CUgraph graph;
-    CUgraphExec executable;
-    assert_cuda(driver.cuStreamEndCapture(engine.stream, &graph));
-    assert_cuda(driver.cuGraphInstantiateWithFlags(&executable, graph, 0));
-    assert_cuda(driver.cuGraphDestroy(graph));
-    return executable;
-}
-
 static struct {
     CUgraphExec graph;
     struct tagged_rows rows;
@@ -59,11 +44,11 @@ static void a_captured_pass_serves_later_ones_of_other_sizes(void **state)
     for (char id[] = "a"; *id <= 'c'; id[0]++)
         add_sequence(id, 0);
     begin_pass(IDS("a", "b", "c"), U32(2, 1, 3));
-    begin_capture();
+    engine_begin_capture(&engine);
     assert_ok(kv_step_get_state(rig.step, KV_STATE(1, 0), model.old_states, 0, rig.stream));
     assert_ok(kv_step_append(rig.step, 0, &model.rows.rows, rig.stream));
     assert_ok(kv_step_set_state(rig.step, KV_STATE(1, 0), model.new_states, 0, rig.stream));
-    model.graph = end_capture();
+    model.graph = engine_end_capture(&engine);
     replay(100, I32(0, 0, 0));
 
     begin_pass(IDS("c"), U32(1));
@@ -85,9 +70,9 @@ static void a_captured_pass_serves_later_ones_of_other_sizes(void **state)
 #define assert_refuses_capture(call) \
     do { \
         uint64_t used = pages_used(); \
-        begin_capture(); \
+        engine_begin_capture(&engine); \
         kv_status status = (call); \
-        assert_cuda(driver.cuGraphExecDestroy(end_capture())); \
+        assert_cuda(driver.cuGraphExecDestroy(engine_end_capture(&engine))); \
         assert_fails(status, KV_INVALID, "captured"); \
         assert_int_equal(pages_used(), used); \
     } while (0)
