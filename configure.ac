@@ -33,6 +33,8 @@ have_ucx=no
 AS_IF([test "$with_ucx" != no], [PKG_CHECK_MODULES([UCX], [ucx >= 1.13], [have_ucx=yes], [:])])
 AS_IF([test "$with_ucx/$have_ucx" = yes/no], [AC_MSG_ERROR([UCX 1.13 or later was not found])])
 AS_IF([test "$have_ucx" = yes], [AC_DEFINE([HAVE_UCX])])
+dnl Its headers draw warnings.
+UCX_CFLAGS=$(echo " $UCX_CFLAGS" | sed 's/ -I/ -isystem /g')
 AC_SUBST([have_ucx])
 AM_CONDITIONAL([HAVE_UCX], [test "$have_ucx" = yes])
 

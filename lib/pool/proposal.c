@@ -69,7 +69,7 @@ static kv_status check_timely(const struct kv_tenant *tenant, const char *id, ui
     return KV_OK;
 }
 
-/* An engine that tries again after a failure has still made only one. */
+/* An engine that tries a removal again after a failure has still made only one. */
 static void add_locked(kv_pool *pool, struct kv_proposal *proposal)
 {
     KV_EACH (node, &pool->proposals)

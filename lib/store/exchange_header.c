@@ -157,6 +157,9 @@ kv_status kv_exchange_read_sequence(struct kv_exchange *file)
 
 static kv_status parse_recorded_model(const char *layers, kv_layout **model)
 {
+    if (strlen(layers) > KV_MIB)
+        return kv_fail(KV_INVALID, "metadata: layers has %s, and the limit is 1 MiB",
+                       kv_size_text(strlen(layers)).text);
     json_t *cache = kv_json_with(json_object(), "layers", json_loads(layers, 0, NULL));
     kv_status status = kv_layout_from_json(cache, model);
     json_decref(cache);

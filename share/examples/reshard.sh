@@ -1,60 +1,82 @@
 #!/usr/bin/env bash
-# Changes the parallelism of a running pool on this host, which keeps its name, sequences, forks and adapters.
-# They pass through an archive in $TMPDIR, so the pool's memory is needed only once. Stop its traffic first.
+# Changes the parallelism of a pool that runs as a daemon on this host. It keeps its name, its other flags, and its
+# sequences, forks and adapters. These pass through $TMPDIR, so the pool's memory is needed only once.
+# If the new pool cannot start or hold them, the old one comes back. Stop the pool's traffic first.
 # Usage: reshard.sh POOL FLAG..., where the flags are those of kv-serve, such as --tp 2 --pp 2.
-# The layout, device and size stay unless a flag changes them; give others, such as --listen, again.
 set -euo pipefail
 
-(($# >= 2)) || { echo "usage: ${0##*/} POOL FLAG..." >&2 && exit 2; }
-pool=$1 flags=("${@:2}")
-before=$(kv-inspect "$pool")
+refuse() {
+    echo "${0##*/}: $2" >&2
+    exit "$1"
+}
+
+(($# >= 2)) || refuse 2 "give a pool, and flags of kv-serve"
+pool=$1 changes=("${@:2}")
 saved=$(mktemp -d)
 trap 'rm -rf "$saved"' EXIT
-mapfile -t tasks < <(jq -r '.lora.tasks[]?.id' <<<"$before")
+kv-inspect "$pool" >"$saved/pool.json"
+process=/proc/$(jq '.pool.pids[0]' "$saved/pool.json")
+mapfile -d '' command <"$process/cmdline"
+folder=$(sed -zn 's/^PWD=//p' "$process/environ" | tr -d '\0')
+[[ ${command[0]} == *kv-serve && " ${command[*]} " == *" --daemon "* && $pool != *:* ]] ||
+    refuse 1 "$pool is no daemon of kv-serve on this host; change its flags where it is started"
 
 # What a pool holds, whatever its layout.
 contents() {
-    jq -c '[.pool.sequences[] | [.id, .tokens]], [.lora.tasks[]?.id] | sort'
+    jq -c '[.pool.sequences[] | [.id, .tokens]], [.lora.tasks[]? | [.id, .hash, .pinned]] | sort' "$@"
 }
 
-save() {
-    local number
-    for number in "${!tasks[@]}"; do
-        lora-load "$pool" --task "${tasks[number]}" -o "$saved/task-$number.safetensors"
+# Usage: each_task FUNCTION, which gets an id, its file, and the flags with which to load it.
+each_task() {
+    local number=0 about id flags
+    while IFS=/ read -r about id; do
+        read -ra flags <<<"$about"
+        "$1" "$id" "$saved/task-$((number++)).safetensors" "${flags[@]}" || return
+    done < <(jq -r '.lora.tasks[]? | "--hash \(.hash | split(":")[0]) \(if .pinned then "--pin" else "" end)/\(.id)"' \
+        "$saved/pool.json")
+}
+
+save_task() {
+    lora-load "$pool" --task "$1" -o "$2"
+}
+
+load_task() {
+    lora-load "$pool" "$2" --task "$1" "${@:3}"
+}
+
+# Usage: keep_flags_but PATTERN. Sets `kept` to the old flags that do not match. A file of --layout may have been a pipe.
+keep_flags_but() {
+    local word is_dropped=false
+    kept=(--layout "$saved/layout.json")
+    for word in "${command[@]:1}"; do
+        [[ $word != --* ]] || { [[ ${word%%=*} =~ ^--(layout|$1)$ ]] && is_dropped=true || is_dropped=false; }
+        $is_dropped || kept+=("$word")
     done
-    kv-ctl "$pool" save "$saved/pool.tar"
-    jq '{kv, cache}' <<<"$before" >"$saved/layout.json"
 }
 
-# Usage: start FLAG...
-start() {
-    local kept=(--device "$(jq -r .pool.device <<<"$before")")
-    [[ " $*" =~ \ --(tokens|size|rank-size)[\ =] ]] || kept+=(--tokens "$(jq .pool.tokens <<<"$before")")
-    kv-serve --name "$pool" --layout "$saved/layout.json" "${kept[@]}" "$@" --daemon >/dev/null
+# Usage: bring_back [FLAG...]. A later flag overrules an earlier one, but not one of another name.
+bring_back() {
+    local overruled=layout
+    [[ ! " $*" =~ \ --(tokens|size|rank-size)[\ =] ]] || overruled+='|tokens|size|rank-size'
+    [[ ! " $*" =~ \ --pp[\ =] ]] || overruled+='|layers-per-pp'
+    keep_flags_but "$overruled"
+    (cd "${folder:-.}" && kv-serve "${kept[@]}" "$@") && kv-recv "$pool" -i "$saved/pool.tar" --verify &&
+        each_task load_task
 }
 
-restore_adapters() {
-    local number pin
-    for number in "${!tasks[@]}"; do
-        mapfile -t pin < <(jq -r ".lora.tasks[$number] | select(.pinned) | \"--pin\"" <<<"$before")
-        lora-load "$pool" "$saved/task-$number.safetensors" --task "${tasks[number]}" "${pin[@]}"
-    done
-}
-
-save >/dev/null
-if [[ $(kv-inspect "$pool" | contents) != "$(contents <<<"$before")" ]]; then
-    echo "${0##*/}: $pool is still in use, and was left as it is" >&2
-    exit 75
-fi
+jq '{kv, cache}' "$saved/pool.json" >"$saved/layout.json"
+each_task save_task >/dev/null
+kv-ctl "$pool" save "$saved/pool.tar" >/dev/null
+[[ $(kv-inspect "$pool" | contents) == "$(contents "$saved/pool.json")" ]] ||
+    refuse 75 "$pool is still in use, and was left as it is"
 
 trap 'echo "${0##*/}: all that $pool had is kept in $saved" >&2' EXIT
 kv-ctl "$pool" stop
-if ! { start "${flags[@]}" && kv-recv "$pool" -i "$saved/pool.tar" --verify >/dev/null; }; then
-    echo "${0##*/}: going back to the old layout" >&2
+if ! bring_back "${changes[@]}" >/dev/null; then
     kv-ctl "$pool" stop 2>/dev/null || true
-    start && kv-recv "$pool" -i "$saved/pool.tar" >/dev/null
-    exit 1
+    bring_back >/dev/null || refuse 1 "$pool could be brought back neither way"
+    trap 'rm -rf "$saved"' EXIT
+    refuse 1 "$pool is back in its old layout"
 fi
-restore_adapters >/dev/null
 trap 'rm -rf "$saved"' EXIT
 kv-inspect "$pool"

@@ -4,8 +4,10 @@
 #include "store/input.h"
 #include "store/pack.h"
 
+#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #define PATIENCE kv_deadline_in(60 * KV_SECOND, -1)
 
@@ -43,12 +45,24 @@ static void read_cache(const char *path)
     read_for_a_pool(path);
 }
 
+static void read_from_a_pipe(struct input input)
+{
+    int ends[2];
+    kv_descriptor *result;
+    REQUIRE(pipe2(ends, O_NONBLOCK) == 0 && write(ends[1], input.at, input.count) >= 0);
+    close(ends[1]);
+    REQUIRE(dup2(ends[0], STDIN_FILENO) == STDIN_FILENO);
+    close(ends[0]);
+    show(kv_file_describe("-", NULL, &result), &result);
+}
+
 /* A file of any other kind goes to the readers of tar and of compressed data. */
 void fuzz_exchange(struct input input)
 {
     json_t *header = json_loadb(input.at, input.count, 0, NULL);
     struct input completed = header ? complete_safetensors(header) : (struct input){0};
     write_file("cache", header ? completed : input);
+    read_from_a_pipe(header ? completed : input);
     free((void *)completed.at);
     json_decref(header);
     read_cache("cache");

@@ -216,6 +216,7 @@ def states():
 
 
 def settings():
+    yield struct.pack("<IIqQQ", 8, 1, 10**9, 0, 6)
     yield from (
         b"1.5GiB",
         b"5%",

@@ -1,15 +1,18 @@
-/* The target for short settings: the values of flags, addresses, and what launchers put in the environment.
- * An input has a line for each. */
+/* The target for short inputs: the values of flags, addresses, keys, frames, and what launchers put in the
+ * environment. That takes a line for each variable. */
 #include "common/cli.h"
 #include "fuzz/fuzz.h"
 #include "group/envelope.h"
 #include "group/launch.h"
-#include "transport/transport.h"
+#include "service/server.h"
+#include "wire/key.h"
 #include "wire/socket.h"
 
 #include <setjmp.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/socket.h>
+#include <unistd.h>
 
 _Noreturn void __real_exit(int status);
 _Noreturn void __wrap_exit(int status);
@@ -80,6 +83,27 @@ static void parse_as_everything(const char *text)
     REQUIRE(!kv_envelope_decode(text, &envelope) || kv_envelope_is_intact(&envelope));
 }
 
+static void parse_as_key(struct input input)
+{
+    write_file("key", input);
+    succeeds(kv_key_load("key", false, (unsigned char[KV_KEY_BYTES]){0}));
+}
+
+/* The target for the wire edits messages only once their frames have passed. */
+static void parse_as_frame(struct input input)
+{
+    int ends[2];
+    struct kv_channel channel;
+    struct kv_message message = {0};
+    REQUIRE(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends) == 0);
+    REQUIRE(write(ends[1], input.at, input.count) >= 0 && close(ends[1]) == 0);
+    kv_channel_init(&channel, ends[0]);
+    channel.largest_message = KV_LARGEST_GREETING;
+    succeeds(kv_channel_next_request(&channel, KV_NO_DEADLINE, &(enum kv_op){0}, &(int64_t){0}, &message));
+    kv_channel_close(&channel);
+    kv_message_free(&message);
+}
+
 /* Unlike setenv, putenv keeps no copy. */
 static bool put_variable(char *line)
 {
@@ -91,6 +115,8 @@ static bool put_variable(char *line)
 
 void fuzz_settings(struct input input)
 {
+    parse_as_key(input);
+    parse_as_frame(input);
     char *lines = strndup(input.at, input.count);
     char *line = NULL;
     for (char *rest = lines; rest;)

@@ -18,6 +18,7 @@ from .team import Team
 
 OURS = "kv-tools"
 TRIAL_TOKENS = 2048
+FAILURES = (RuntimeError, OSError, EOFError)
 RAW_UCX_CASES = {"host": "shm-reshard-vs-ucx", "tcp": "ucx-tcp"}
 
 
@@ -36,14 +37,22 @@ def ways_for(case: Case) -> list[Way]:
     return [Way(pushes, size) for pushes in (False, True) for size in sizes]
 
 
+def try_ways(team: Team, case: Case, tokens: int) -> list[tuple[float, Way, Team]]:
+    share = min(1, TRIAL_TOKENS / tokens)
+    return [(min(team.transfer(way, share) for _ in range(3)), way, team) for way in ways_for(case)]
+
+
 def best_of(stack: ExitStack, peer: Peer, case: Case, tokens: int, pools: Pools) -> Contender:
     trials = []
     for settings in peer.settings:
         team = Team(peer.engine, settings, pools)
         stack.callback(team.close)
-        for way in ways_for(case):
-            seconds = min(team.transfer(way, min(1, TRIAL_TOKENS / tokens)) for _ in range(3))
-            trials.append((seconds, way, team))
+        try:
+            trials += try_ways(team, case, tokens)
+        except FAILURES as error:
+            if not trials and settings is peer.settings[-1]:
+                raise
+            print(f"peers: {peer.name} fails with {settings}: {error!r}", file=sys.stderr)
     _, way, team = min(trials, key=lambda trial: trial[0])
     how = " ".join([f"{way};", *(f"{name}={value}" for name, value in team.settings.items())])
     return Contender(peer.name, peer.lanes, how, partial(team.transfer, way))
@@ -64,7 +73,7 @@ def enter(stack: ExitStack, case: Case, tokens: int, pools: Pools) -> list[Conte
     for peer in PEERS:
         try:
             contenders.append(best_of(stack, peer, case, tokens, pools))
-        except (RuntimeError, OSError, EOFError) as error:
+        except FAILURES as error:
             how = f"in place of {peer.name}, which will not run: {error!r}"
             print(f"peers: raw UCX is {how}", file=sys.stderr)
             contenders += [

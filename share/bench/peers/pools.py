@@ -1,5 +1,6 @@
 """The two pools of a case, which kv-serve holds. kv-tools and the peers all fill the same pages from the same."""
 
+import ctypes
 import os
 import random
 import subprocess
@@ -60,9 +61,10 @@ class Pools:
         self.ballast.max()
 
     def spoil(self) -> None:
-        """Overwrites the start of every row at the target, so that no transfer passes for the one before."""
+        """So that no transfer passes for the one before."""
         for rank in self.target.ranks:
-            Pages.of(rank).tensor()[..., 0] = 0
+            pages = Pages.of(rank)
+            ctypes.memset(pages.base, 0, pages.bytes)
 
     def is_right(self) -> bool:
         """The digest reads one of the ranks that hold the same heads, and the others must equal it."""

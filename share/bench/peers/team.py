@@ -62,7 +62,11 @@ class Team:
     @contextmanager
     def awake(self) -> Iterator[None]:
         self.signal_all(signal.SIGCONT)
-        yield
+        try:
+            yield
+        except BaseException:
+            self.close()
+            raise
         self.signal_all(signal.SIGSTOP)
 
     def plan(self, way: Way, share: float) -> None:
