@@ -42,7 +42,7 @@ endless() {
     frugally_refused 2 "32 MiB" kv-inspect - < <(endless '\0\0\0\x40\0\0\0\0{' '    ')
     { printf '\0\0\0\2\0\0\0\0' && head -c $((32 << 20)) < <(endless '{"a": [' '{},'); } >crowded.safetensors
     frugally_refused 2 "limit of 4194304 values" kv-inspect crowded.safetensors
-    start='{"layers.0.key": {"dtype": "F16", "shape": [1, 0, 8], "data_offsets": [0, 0]}, "__metadata__": {"layers": "['
+    start='{"layers.0.key": {"dtype": "F16", "shape": [1, 0, 8], "data_offsets": [0, 0]}, "__metadata__": {"kv": "1", "layers": "['
     { printf '\0\0\0\1\0\0\0\0' && head -c $(((16 << 20) - 3)) < <(endless "$start" '{},') && printf '"}}'; } >layered.safetensors
     frugally_refused 2 "limit is 1 MiB" kv-inspect layered.safetensors
     safetensors small.safetensors 'layers.0.key BF16 1 2 8'
