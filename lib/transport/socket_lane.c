@@ -127,15 +127,19 @@ static kv_status receive_slot(struct kv_lane *lane, size_t bytes, struct kv_cons
                : status;
 }
 
-/* The sender keeps its pages until the receiver has taken them out of the socket. */
+/* The sender keeps its pages until the receiver has taken them out of the socket. It has the last word, or
+ * the offer's end could break a connection that the receiver has gone on to use again. */
 static kv_status finish(struct kv_lane *lane, struct kv_deadline deadline)
 {
     struct socket_lane *self = self_of(lane);
     char done = 0;
     close_pipe(self);
     self->must_copy = false;
-    return self->receives ? copy_out(lane->channel->fd, &done, sizeof done, 0, deadline)
-                          : copy_in(lane->channel->fd, &done, sizeof done, deadline);
+    int fd = lane->channel->fd;
+    if (self->receives)
+        KV_TRY(copy_out(fd, &done, sizeof done, 0, deadline));
+    KV_TRY(copy_in(fd, &done, sizeof done, deadline));
+    return self->receives ? KV_OK : copy_out(fd, &done, sizeof done, 0, deadline);
 }
 
 /* A sender's socket is reset, so that it does not go on sending pages that have been let go. */

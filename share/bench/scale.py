@@ -87,7 +87,10 @@ def measure_ranks(share: int) -> Costs:
 def measure_tokens(share: int) -> Costs:
     tokens = (1 << 20) // share
     flags = f"{NARROW} --tokens {2 * tokens}"
-    with pool("a", f"{flags} --tp 2 --block 16 --block-reuse") as a, pool("b", f"{flags} --cp 3 --block 24") as b:
+    with (
+        pool("a", f"{flags} --tp 2 --block 16 --block-reuse") as a,
+        pool("b", f"{flags} --cp 3 --block 24") as b,
+    ):
         costs = {"fill": seconds(lambda: a.fill("s", tokens, token_ids=range(tokens)))}
         costs["fork"] = seconds(lambda: (a.fork("s", "t", tokens - 1), a.remove("t")), 3)
         costs["digest"] = seconds(lambda: a.describe("s"), 2)
@@ -105,11 +108,15 @@ def measure_sequences(share: int) -> Costs:
     ids = [id for pair in pairs for id in pair]
     with pool("a", f"{NARROW} --tp 2 --block 4 --tokens {8 * count}") as a:
         pids = pids_of(a)
-        costs = {"create": seconds(lambda: [(a.fill(parent, 6), a.fork(parent, child)) for parent, child in pairs])}
+        costs = {
+            "create": seconds(lambda: [(a.fill(parent, 6), a.fork(parent, child)) for parent, child in pairs])
+        }
         costs["bytes"] = private_bytes(pids)
         costs["list"] = seconds(lambda: run("kv-inspect a --table"))
         costs["metrics"] = seconds(lambda: run("kv-inspect --prometheus a"))
-        costs["offer"] = seconds(lambda: [a.offer(id, lease=(600, 900)[place % 2]) for place, id in enumerate(ids)])
+        costs["offer"] = seconds(
+            lambda: [a.offer(id, lease=(600, 900)[place % 2]) for place, id in enumerate(ids)]
+        )
         costs["cancel"] = seconds(lambda: [a.cancel(id) for id in ids])
         costs["save"] = seconds(lambda: a.save("pool.tar"))
         costs["clear"] = seconds(a.clear)

@@ -134,9 +134,9 @@ static void a_missing_library_is_the_reason_for_its_transports(void **state)
     kv_copy_text(software.cuda.problem, KV_ERROR_BYTES, "no driver");
     assert_field("system.transports.0.reason", "no driver");
     assert_field("system.transports.2.reason", "no UCX");
-    assert_field("system.transports.4.reason", "no driver");
+    assert_field("system.transports.5.reason", "no driver");
     software.survey.count = 1;
-    assert_field("system.transports.4.reason", "no NCCL");
+    assert_field("system.transports.5.reason", "no NCCL");
 }
 
 int main(void)

@@ -83,9 +83,7 @@ def from_pools():
     Path("config.json").write_bytes(text(LLAMA))
     for name, contents in plain_adapter().items():
         Path(name).write_bytes(contents)
-    serve = (
-        "kv-serve --daemon --device cpu --model . --tokens 64 --block 4 --staging 2MiB --name"
-    )
+    serve = "kv-serve --daemon --device cpu --model . --tokens 64 --block 4 --staging 2MiB --name"
     return run(f"""
         trap 'kv-ctl a stop; kv-ctl b stop' EXIT
         {serve} a --tp 2 --lora-size 1MiB --block-reuse --listen 127.0.0.1:0

@@ -85,7 +85,9 @@ class Pools:
 
         # As a C program would call, and as the peers do: with nothing left for Python to convert.
         name, ticket = ffi.new("char[]", transport.encode()), ffi.new("kv_descriptor **")
-        options = ffi.new("kv_receive_options *", {"size": ffi.sizeof("kv_receive_options"), "transport": name})
+        options = ffi.new(
+            "kv_receive_options *", {"size": ffi.sizeof("kv_receive_options"), "transport": name}
+        )
         with self.source.client._use as sender, self.target.client._use as receiver:
             self.empty_caches()
             began = time.monotonic()

@@ -88,7 +88,9 @@ class Rank:
     def __init__(self, orders: Connection, engine: type[Engine], pool: str, rank: int) -> None:
         self.orders = orders
         self.pool = kv.AttachedPool(pool, rank=rank)
-        torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // self.pool.layout.ranks))  # as kv-serve does
+        torch.set_num_threads(
+            max(1, len(os.sched_getaffinity(0)) // self.pool.layout.ranks)
+        )  # as kv-serve does
         self.engine = engine(f"{pool}-{rank}")
         self.staging = mmap.mmap(-1, MOST_SOURCES * SLOTS * SLOT_BYTES, mmap.MAP_PRIVATE)
         self.staging.madvise(mmap.MADV_HUGEPAGE)
