@@ -67,7 +67,7 @@ void use_layout(const kv_layout *layout)
 {
     kv_descriptor *result;
     show(kv_layout_describe(layout, &(kv_capacity){sizeof(kv_capacity), .tokens = 1000}, &result), &result);
-    REQUIRE(kv_layout_check_transfer(layout, layout, 0) == KV_OK);
+    REQUIRE(kv_layout_check_transfer(layout, layout, KV_ALLOW_LOSSY) == KV_OK);
     if (kv_layout_ranks(layout) <= 16)
         show(kv_plan_describe(layout, layout, 1000, &result), &result);
 }

@@ -54,6 +54,7 @@ def best_of(stack: ExitStack, peer: Peer, case: Case, tokens: int, pools: Pools)
                 raise
             print(f"peers: {peer.name} fails with {settings}: {error!r}", file=sys.stderr)
     _, way, team = min(trials, key=lambda trial: trial[0])
+    team.transfer(way)
     how = " ".join([f"{way};", *(f"{name}={value}" for name, value in team.settings.items())])
     return Contender(peer.name, peer.lanes, how, partial(team.transfer, way))
 
@@ -70,6 +71,8 @@ def enter(stack: ExitStack, case: Case, tokens: int, pools: Pools) -> list[Conte
         Contender(OURS, ("host",), "shm", partial(pools.transfer, "shm")),
         Contender(OURS, ("tcp",), "tcp", partial(pools.transfer, "tcp")),
     ]
+    for ours in contenders:
+        ours.transfer()  # each contender has one turn to warm up
     for peer in PEERS:
         try:
             contenders.append(best_of(stack, peer, case, tokens, pools))
@@ -84,14 +87,13 @@ def enter(stack: ExitStack, case: Case, tokens: int, pools: Pools) -> list[Conte
 
 
 def take_turns(contenders: list[Contender], pools: Pools, rounds: int) -> None:
-    """The first round only warms up."""
-    for number in range(1 + rounds):
+    for _ in range(rounds):
         for contender in contenders:
             pools.spoil()
             seconds = contender.transfer()
             if contender.moves_pages and not pools.is_right():
                 raise SystemExit(f"peers: {contender.name} ({contender.how}) has delivered wrong values")
-            contender.seconds += [seconds] if number else []
+            contender.seconds.append(seconds)
 
 
 def judge(contenders: list[Contender], moved: int) -> dict[str, Any]:

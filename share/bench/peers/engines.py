@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -11,6 +12,8 @@ from .pages import Runs
 
 # Starts a prepared transfer, and gives the call that waits for it.
 Job = Callable[[], Callable[[], None]]
+
+MOST_QUEUED = 1024  # Mooncake fails a batch that overflows its queue
 
 
 class Engine(Protocol):
@@ -91,13 +94,21 @@ class Mooncake:
     def prepare(self, peer: str, pushes: bool, runs: Runs) -> Job:
         ends = (runs.source, runs.target) if pushes else (runs.target, runs.source)
         lists = [numbers.tolist() for numbers in (*ends, runs.lengths)]
+        first, *rest = (
+            [numbers[at : at + MOST_QUEUED] for numbers in lists]
+            for at in range(0, len(runs.lengths), MOST_QUEUED)
+        )
         submit = self.engine.batch_transfer_async_write if pushes else self.engine.batch_transfer_async_read
 
-        def start() -> Callable[[], None]:
-            batch = submit(peer, *lists)
-            return lambda: self.check(self.engine.get_batch_transfer_status([batch]) if batch else -1)
+        def wait(batch: int) -> None:
+            self.check(self.engine.get_batch_transfer_status([batch]) if batch else -1)
 
-        return start
+        def finish(batch: int) -> None:
+            wait(batch)
+            for later in rest:
+                wait(submit(peer, *later))
+
+        return lambda: partial(finish, submit(peer, *first))
 
     def serve_until(self, is_over: Callable[[], bool]) -> None:
         """It has threads for that."""
