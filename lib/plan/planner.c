@@ -68,13 +68,15 @@ static void set_end(struct strand *strand, enum kv_end_name name, const struct s
 static bool make_strand(const struct side side[2], const struct kv_layer *layer, kv_role role,
                         struct kv_range heads, struct strand *strand)
 {
+    struct kv_row from = kv_layer_row(layer, side[0].dtype, role);
+    if (from.dim == 0)
+        return false;
     kv_role data = role % KV_DATA_ROLES;
     bool keeps_scales = side[1].planes->has_fixed_scales && kv_layer_scales_follow_dtype(layer, data);
     bool converts = keeps_scales || kv_layer_row(layer, side[0].dtype, data).dtype !=
                                         kv_layer_row(layer, side[1].dtype, data).dtype;
-    struct kv_row from = kv_layer_row(layer, side[0].dtype, role);
     struct kv_row to = kv_layer_row(layer, side[1].dtype, role);
-    if (from.dim == 0 || (converts && role != data))
+    if (converts && role != data)
         return false;
 
     *strand = (struct strand){

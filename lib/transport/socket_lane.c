@@ -39,6 +39,17 @@ static kv_status copy_out(int fd, const char *bytes, size_t count, int flags, st
     return KV_OK;
 }
 
+/* Otherwise every packet would wake the thread. */
+static kv_status await_bytes(int fd, size_t count, struct kv_deadline deadline)
+{
+    if (errno != EAGAIN || count == 1)
+        return kv_wait_to_repeat(fd, POLLIN, deadline);
+    setsockopt(fd, SOL_SOCKET, SO_RCVLOWAT, &(int){(int)count}, sizeof(int));
+    kv_status status = kv_wait(fd, POLLIN, deadline);
+    setsockopt(fd, SOL_SOCKET, SO_RCVLOWAT, &(int){1}, sizeof(int));
+    return status;
+}
+
 static kv_status copy_in(int fd, char *bytes, size_t count, struct kv_deadline deadline)
 {
     while (count) {
@@ -46,7 +57,7 @@ static kv_status copy_in(int fd, char *bytes, size_t count, struct kv_deadline d
         if (received == 0)
             return kv_fail(KV_PEER_LOST, "the connection was closed");
         if (received < 0)
-            KV_TRY(kv_wait_to_repeat(fd, POLLIN, deadline));
+            KV_TRY(await_bytes(fd, count, deadline));
         else
             bytes += received, count -= (size_t)received;
     }
