@@ -1,1 +1,1 @@
-"""kv-tools beside NIXL and Mooncake; see kv-peers(7)."""
+"""kv-tools beside NIXL and Mooncake; see kv-performance(7)."""
