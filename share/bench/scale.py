@@ -14,7 +14,9 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import kvtools as kv
 
@@ -70,11 +72,14 @@ def transfer(source: kv.Client, target: kv.Client, id: str, transport: str) -> f
 
 def measure_ranks(share: int) -> Costs:
     """The work is the routes: the pairs of ranks that have something to exchange."""
-    costs = {}
+    costs: Costs = {}
     for axis, kind in (("pp", "stages"), ("cp", "context")):
-        layouts = [kv.Layout(model="llama-3.1-70b", tp=8 // share, **{axis: count}) for count in (8, 9)]
-        routes = len(layouts[0].plan(layouts[1], 1 << 20)["plan"]["routes"])
-        costs[f"plan-{kind}"] = routes, seconds(lambda: layouts[0].plan(layouts[1], 1 << 20), 9)
+        splits: list[dict[str, Any]] = [{"tp": 8 // share, axis: count} for count in (8, 9)]
+        plan = partial(
+            kv.Layout.plan, *(kv.Layout(model="llama-3.1-70b", **split) for split in splits), 1 << 20
+        )
+        routes = len(plan()["plan"]["routes"])
+        costs[f"plan-{kind}"] = routes, seconds(plan, 9)
 
         flags = f"--layers 72 --kv-heads 8 --head-dim 4 --tokens 4608 --tp {8 // share} --{axis}"
         with pool("a", f"{flags} 8") as a, pool("b", f"{flags} 9") as b:
@@ -92,7 +97,7 @@ def measure_tokens(share: int) -> Costs:
         pool("b", f"{flags} --cp 3 --block 24") as b,
     ):
         costs = {"fill": seconds(lambda: a.fill("s", tokens, token_ids=range(tokens)))}
-        costs["fork"] = seconds(lambda: (a.fork("s", "t", tokens - 1), a.remove("t")), 3)
+        costs["fork"] = seconds(lambda: a.fork("s", "t", tokens - 1))
         costs["digest"] = seconds(lambda: a.describe("s"), 2)
         costs |= {transport: transfer(a, b, "s", transport) for transport in ("shm", "tcp")}
         costs["export"] = seconds(lambda: a.export_file("s", "s.tar"), 2)
@@ -117,7 +122,7 @@ def measure_sequences(share: int) -> Costs:
         costs["offer"] = seconds(
             lambda: [a.offer(id, lease=(600, 900)[place % 2]) for place, id in enumerate(ids)]
         )
-        costs["cancel"] = seconds(lambda: [a.cancel(id) for id in ids])
+        costs["cancel"] = seconds(lambda: list(map(a.cancel, ids)))
         costs["save"] = seconds(lambda: a.save("pool.tar"))
         costs["clear"] = seconds(a.clear)
         costs["restore"] = seconds(lambda: a.import_file("pool.tar"))

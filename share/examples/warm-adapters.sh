@@ -18,6 +18,7 @@ by_demand() {
 }
 
 # The least wanted first, so that they are the first to be evicted.
+# shellcheck disable=SC2317 # called through trap
 unpin() {
     local number
     for ((number = ${#loaded[@]} - 1; number >= pinned; number--)); do

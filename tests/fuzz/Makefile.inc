@@ -26,4 +26,4 @@ tests_fuzz_fuzz_SOURCES = \
 	tests/fuzz/wire.c
 
 CLEANFILES += tests/fuzz/fuzz
-EXTRA_DIST += tests/fuzz/regressions tests/fuzz/run tests/fuzz/seeds.py tests/fuzz/uninstrumented.txt
+EXTRA_DIST += tests/fuzz/README.md tests/fuzz/regressions tests/fuzz/run tests/fuzz/seeds.py tests/fuzz/uninstrumented.txt

@@ -96,7 +96,8 @@ int LLVMFuzzerInitialize(int *argc, char ***argv)
     const char *name = getenv("KV_FUZZ_TARGET");
     for (size_t i = 0; name && i < COUNT(targets); i++)
         chosen = strcmp(name, targets[i].name) == 0 ? &targets[i] : chosen;
-    REQUIRE(chosen && getenv("KV_RUNTIME_DIR") && chdir(getenv("KV_RUNTIME_DIR")) == 0);
+    const char *scratch = getenv("KV_RUNTIME_DIR");
+    REQUIRE(chosen && scratch && chdir(scratch) == 0);
     parse_command_line(&tool, 1, (char *[]){**argv, NULL});
     output_format = OUTPUT_TABLE;
     return setenv("NO_COLOR", "1", true);

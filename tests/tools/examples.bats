@@ -1,4 +1,5 @@
 # The operators' scripts in share/examples.
+# shellcheck disable=SC2030,SC2031 # each test has its own `before`
 load helpers
 load adapters
 

@@ -8,7 +8,6 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from statistics import median_low
 from typing import Any
 
 from . import contest, plot
@@ -38,17 +37,13 @@ def measure(cases: list[str], lengths: list[int], rounds: int) -> Iterator[Line]
 
 
 def merge(paths: list[Path]) -> Iterator[Line]:
-    """The medians of several runs, with the range of their ratios."""
+    """For each case, the line of the run with the median ratio, and the range of all."""
     alike: dict[object, list[Line]] = {}
     for line in (json.loads(text) for path in paths for text in path.read_text().splitlines()):
         alike.setdefault((line["case"], line["tokens"], line["lane"]), []).append(line)
     for lines in alike.values():
-        ratios, speeds = [line["ratio"] for line in lines], [line["gb_per_s"] for line in lines]
-        middle = lines[ratios.index(median_low(ratios))]
-        medians = {
-            name: median_low(run[name] for run in speeds if name in run) for name in middle["gb_per_s"]
-        }
-        yield middle | {"range": [min(ratios), max(ratios)], "gb_per_s": medians}
+        lines.sort(key=lambda line: line["ratio"])
+        yield lines[(len(lines) - 1) // 2] | {"range": [lines[0]["ratio"], lines[-1]["ratio"]]}
 
 
 def main() -> None:

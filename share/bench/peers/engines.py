@@ -23,11 +23,11 @@ class Engine(Protocol):
     def connect(self, address: Any) -> str: ...
     def prepare(self, peer: str, pushes: bool, runs: Runs) -> Job: ...
     def serve_until(self, is_over: Callable[[], bool]) -> None:
-        """For a rank that the other end reads from or writes to. It need not wait, if it has nothing to do."""
+        """For a rank that the other end reads or writes. With nothing to do, it need not wait."""
 
 
 class Nixl:
-    """Its progress thread spins, and with more ranks than cores costs it four fifths of its speed. Its default
+    """Its progress thread spins, which with more ranks than cores costs most of its speed. Its default
     error handling would rule out shared memory."""
 
     def __init__(self, name: str) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 
 import kvtools as kv
 
-Numbers = NDArray[np.int64]
+Numbers: TypeAlias = NDArray[np.int64]
 WORD = 8  # PyTorch copies rows fastest as words of this many bytes
 LAYER, ROLE, HEAD, TOKEN = range(1, 5)
 

@@ -14,12 +14,12 @@ BAR = 0.27
 def draw_panel(axes: Any, lines: list[dict[str, Any]]) -> None:
     for place, line in enumerate(lines):
         for number, (name, speed) in enumerate(line["gb_per_s"].items()):
-            bars = axes.bar(place + (number - 1) * BAR, speed, BAR, color=COLOURS[name], label=name)
-            if not number:
-                axes.bar_label(bars, [f"{line['ratio']:.2f}x"], fontweight="bold")
+            axes.bar(place + (number - 1) * BAR, speed, BAR, color=COLOURS[name], label=name)
+        top = max(line["gb_per_s"].values())
+        axes.text(place - BAR, top, f"{line['ratio']:.2f}x", ha="center", va="bottom", fontweight="bold")
     axes.set_xticks(range(len(lines)), [f"{line['tokens']:,}" for line in lines])
     axes.spines[["top", "right"]].set_visible(False)
-    axes.margins(y=0.12)
+    axes.margins(x=0.08, y=0.12)
 
 
 def draw(lines: list[dict[str, Any]], path: str) -> None:

@@ -1,4 +1,4 @@
-"""The two pools of a case, which kv-serve holds. kv-tools and the peers all fill the same pages from the same."""
+"""The two pools of a case, which kv-serve holds. All contenders use the same pages."""
 
 import ctypes
 import os
