@@ -75,9 +75,8 @@ def measure_ranks(share: int) -> Costs:
     costs: Costs = {}
     for axis, kind in (("pp", "stages"), ("cp", "context")):
         splits: list[dict[str, Any]] = [{"tp": 8 // share, axis: count} for count in (8, 9)]
-        plan = partial(
-            kv.Layout.plan, *(kv.Layout(model="llama-3.1-70b", **split) for split in splits), 1 << 20
-        )
+        source, target = (kv.Layout(model="llama-3.1-70b", **split) for split in splits)
+        plan = partial(source.plan, target, 1 << 20)
         routes = len(plan()["plan"]["routes"])
         costs[f"plan-{kind}"] = routes, seconds(plan, 9)
 
