@@ -70,9 +70,13 @@ static kv_status borrow(kv_pool *pool, uint32_t shelf, uint64_t count, const cha
         message->spoiled = message->spoiled || lent[i] >= pages->total || !pages->flags[lent[i]].is_absent;
     message->spoiled = message->spoiled || given < count;
     KV_TRY(kv_message_check(message));
+
+    /* A page that is named twice comes only once, which would leave the caller short. */
+    size_t expected = pages->free_count + given;
     while (given > 0)
         kv_pages_admit(pages, lent[--given]);
-    return KV_OK;
+    message->spoiled = pages->free_count != expected;
+    return kv_message_check(message);
 }
 
 static void give_back(kv_pool *pool)
