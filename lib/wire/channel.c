@@ -8,6 +8,7 @@
 #include <sys/socket.h>
 
 #define MAX_MESSAGE_BYTES (1U << 30)
+#define FIRST_READ_BYTES (1u << 20)
 
 struct frame {
     uint32_t bytes;
@@ -180,6 +181,20 @@ static kv_status send_message(struct kv_channel *channel, struct frame frame,
                : kv_channel_write(channel, message->data + together, message->size - together, deadline);
 }
 
+/* The length is unchecked until the end, so memory follows the bytes that have really come. */
+static kv_status read_body(struct kv_channel *channel, size_t bytes, struct kv_message *message,
+                           struct kv_deadline deadline)
+{
+    do {
+        size_t count = kv_min(bytes - message->size, kv_max(message->size, FIRST_READ_BYTES));
+        char *part = kv_message_extend(message, count);
+        if (!part)
+            return kv_fail_memory();
+        KV_TRY(kv_channel_read(channel, part, count, deadline));
+    } while (message->size < bytes);
+    return KV_OK;
+}
+
 static kv_status receive_message(struct kv_channel *channel, struct frame *frame, struct kv_message *message,
                                  struct kv_deadline deadline)
 {
@@ -190,10 +205,7 @@ static kv_status receive_message(struct kv_channel *channel, struct frame *frame
     if (frame->bytes > channel->largest_message)
         return kv_fail(KV_DAMAGED, "the peer does not speak this protocol");
 
-    char *body = kv_message_extend(kv_message_reset(message), frame->bytes);
-    if (!body)
-        return kv_fail_memory();
-    KV_TRY(kv_channel_read(channel, body, frame->bytes, deadline));
+    KV_TRY(read_body(channel, frame->bytes, kv_message_reset(message), deadline));
     return frame->checksum == checksum_of(frame, message)
                ? KV_OK
                : kv_fail(KV_DAMAGED, "a message failed its checksum");
