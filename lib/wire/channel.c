@@ -8,7 +8,7 @@
 #include <sys/socket.h>
 
 #define MAX_MESSAGE_BYTES (1U << 30)
-#define FIRST_READ_BYTES (1u << 20)
+#define FIRST_READ_BYTES KV_MIB
 
 struct frame {
     uint32_t bytes;
